@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+GENERATED := client/kvrouterd_client/_proto
+GENERATOR := .tools/protoc/bin/python
+
+.PHONY: install demo test test-packaging lint proto
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv; the first time takes a few minutes."
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+# The generator pins an old protobuf, so it gets an environment of its own.
+.tools/protoc/.installed:
+	$(PYTHON) -m venv .tools/protoc
+	$(GENERATOR) -m pip install --quiet grpcio-tools==1.71.2
+	@touch $@
+
+demo: install
+	$(BIN)/kvrouterd demo
+
+test: lint
+	$(BIN)/pytest
+
+test-packaging: install
+	$(BIN)/pytest -m packaging
+
+lint: install .tools/protoc/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/buf lint proto
+	scripts/generate_proto.sh $(GENERATOR) .tools/generated
+	@diff -r -x __pycache__ .tools/generated $(GENERATED) || { echo "Generated code is stale: run make proto"; exit 1; }
+
+proto: .tools/protoc/.installed
+	scripts/generate_proto.sh $(GENERATOR) $(GENERATED)

@@ -1,0 +1,54 @@
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Optional as _Optional
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STATUS_UNSPECIFIED: _ClassVar[Status]
+    STATUS_OK: _ClassVar[Status]
+    STATUS_MISS: _ClassVar[Status]
+    STATUS_TIMEOUT: _ClassVar[Status]
+    STATUS_CANCELLED: _ClassVar[Status]
+    STATUS_UNAVAILABLE: _ClassVar[Status]
+    STATUS_FULL: _ClassVar[Status]
+    STATUS_CORRUPT: _ClassVar[Status]
+    STATUS_INVALID: _ClassVar[Status]
+
+class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TIER_UNSPECIFIED: _ClassVar[Tier]
+    TIER_HOST: _ClassVar[Tier]
+STATUS_UNSPECIFIED: Status
+STATUS_OK: Status
+STATUS_MISS: Status
+STATUS_TIMEOUT: Status
+STATUS_CANCELLED: Status
+STATUS_UNAVAILABLE: Status
+STATUS_FULL: Status
+STATUS_CORRUPT: Status
+STATUS_INVALID: Status
+TIER_UNSPECIFIED: Tier
+TIER_HOST: Tier
+
+class PageHashes(_message.Message):
+    __slots__ = ("hash_bytes", "joined")
+    HASH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    hash_bytes: int
+    joined: bytes
+    def __init__(self, hash_bytes: _Optional[int] = ..., joined: _Optional[bytes] = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("group", "index", "count", "layout_tag")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_TAG_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    index: int
+    count: int
+    layout_tag: int
+    def __init__(self, group: _Optional[int] = ..., index: _Optional[int] = ..., count: _Optional[int] = ..., layout_tag: _Optional[int] = ...) -> None: ...

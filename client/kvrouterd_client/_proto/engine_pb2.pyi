@@ -1,0 +1,200 @@
+from kvrouterd_client._proto import common_pb2 as _common_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class SessionRequest(_message.Message):
+    __slots__ = ("commands",)
+    COMMANDS_FIELD_NUMBER: _ClassVar[int]
+    commands: _containers.RepeatedCompositeFieldContainer[Command]
+    def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
+
+class SessionResponse(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    REGISTER_FIELD_NUMBER: _ClassVar[int]
+    LOOKUP_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    SEAL_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    hello: Hello
+    register: Register
+    lookup: Lookup
+    store: Store
+    seal: Seal
+    load: Load
+    release: Release
+    finish: Finish
+    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("id", "welcome", "coverage", "reserved", "chunk", "end")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    COVERAGE_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    welcome: Welcome
+    coverage: Coverage
+    reserved: Reserved
+    chunk: Chunk
+    end: End
+    def __init__(self, id: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., coverage: _Optional[_Union[Coverage, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol_version",)
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("incarnation", "pool_path", "generation_index", "lock_offset", "verify_checksums")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    POOL_PATH_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_INDEX_FIELD_NUMBER: _ClassVar[int]
+    LOCK_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    VERIFY_CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    incarnation: int
+    pool_path: str
+    generation_index: int
+    lock_offset: int
+    verify_checksums: bool
+    def __init__(self, incarnation: _Optional[int] = ..., pool_path: _Optional[str] = ..., generation_index: _Optional[int] = ..., lock_offset: _Optional[int] = ..., verify_checksums: bool = ...) -> None: ...
+
+class Register(_message.Message):
+    __slots__ = ("identity", "shard", "band_bytes")
+    class IdentityEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    BAND_BYTES_FIELD_NUMBER: _ClassVar[int]
+    identity: _containers.ScalarMap[str, str]
+    shard: _common_pb2.Shard
+    band_bytes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, identity: _Optional[_Mapping[str, str]] = ..., shard: _Optional[_Union[_common_pb2.Shard, _Mapping]] = ..., band_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Lookup(_message.Message):
+    __slots__ = ("shelves", "hashes", "timeout_ms")
+    SHELVES_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    shelves: _containers.RepeatedScalarFieldContainer[int]
+    hashes: _common_pb2.PageHashes
+    timeout_ms: int
+    def __init__(self, shelves: _Optional[_Iterable[int]] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+
+class Coverage(_message.Message):
+    __slots__ = ("shards", "router_error")
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_ERROR_FIELD_NUMBER: _ClassVar[int]
+    shards: _containers.RepeatedCompositeFieldContainer[ShardCoverage]
+    router_error: str
+    def __init__(self, shards: _Optional[_Iterable[_Union[ShardCoverage, _Mapping]]] = ..., router_error: _Optional[str] = ...) -> None: ...
+
+class ShardCoverage(_message.Message):
+    __slots__ = ("shard", "present")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    PRESENT_FIELD_NUMBER: _ClassVar[int]
+    shard: _common_pb2.Shard
+    present: bytes
+    def __init__(self, shard: _Optional[_Union[_common_pb2.Shard, _Mapping]] = ..., present: _Optional[bytes] = ...) -> None: ...
+
+class Store(_message.Message):
+    __slots__ = ("shelf", "hashes")
+    SHELF_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    shelf: int
+    hashes: _common_pb2.PageHashes
+    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ...) -> None: ...
+
+class Reserved(_message.Message):
+    __slots__ = ("positions", "offsets", "held_pages")
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    HELD_PAGES_FIELD_NUMBER: _ClassVar[int]
+    positions: bytes
+    offsets: bytes
+    held_pages: int
+    def __init__(self, positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., held_pages: _Optional[int] = ...) -> None: ...
+
+class Seal(_message.Message):
+    __slots__ = ("checksums",)
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    checksums: bytes
+    def __init__(self, checksums: _Optional[bytes] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("shelf", "hashes", "timeout_ms", "keep", "layerwise", "avoid")
+    SHELF_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    LAYERWISE_FIELD_NUMBER: _ClassVar[int]
+    AVOID_FIELD_NUMBER: _ClassVar[int]
+    shelf: int
+    hashes: _common_pb2.PageHashes
+    timeout_ms: int
+    keep: bool
+    layerwise: bool
+    avoid: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("first_page", "first_band", "bands", "offsets", "checksums", "generation", "source")
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_BAND_FIELD_NUMBER: _ClassVar[int]
+    BANDS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    first_page: int
+    first_band: int
+    bands: int
+    offsets: bytes
+    checksums: bytes
+    generation: int
+    source: int
+    def __init__(self, first_page: _Optional[int] = ..., first_band: _Optional[int] = ..., bands: _Optional[int] = ..., offsets: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., generation: _Optional[int] = ..., source: _Optional[int] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Finish(_message.Message):
+    __slots__ = ("status", "corrupt_page")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    CORRUPT_PAGE_FIELD_NUMBER: _ClassVar[int]
+    status: _common_pb2.Status
+    corrupt_page: int
+    def __init__(self, status: _Optional[_Union[_common_pb2.Status, str]] = ..., corrupt_page: _Optional[int] = ...) -> None: ...
+
+class End(_message.Message):
+    __slots__ = ("status", "pages", "detail")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    status: _common_pb2.Status
+    pages: int
+    detail: str
+    def __init__(self, status: _Optional[_Union[_common_pb2.Status, str]] = ..., pages: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,69 @@
+from kvrouterd_client._proto import common_pb2 as _common_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class LinkRequest(_message.Message):
+    __slots__ = ("greeting", "pulls", "suspects")
+    GREETING_FIELD_NUMBER: _ClassVar[int]
+    PULLS_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    greeting: Greeting
+    pulls: _containers.RepeatedCompositeFieldContainer[Pull]
+    suspects: _containers.RepeatedCompositeFieldContainer[Suspect]
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., suspects: _Optional[_Iterable[_Union[Suspect, _Mapping]]] = ...) -> None: ...
+
+class LinkResponse(_message.Message):
+    __slots__ = ("greeting", "pulled")
+    GREETING_FIELD_NUMBER: _ClassVar[int]
+    PULLED_FIELD_NUMBER: _ClassVar[int]
+    greeting: Greeting
+    pulled: _containers.RepeatedCompositeFieldContainer[Pulled]
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., pulled: _Optional[_Iterable[_Union[Pulled, _Mapping]]] = ...) -> None: ...
+
+class Greeting(_message.Message):
+    __slots__ = ("protocol_version", "incarnation", "ucx_address")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    UCX_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    incarnation: int
+    ucx_address: bytes
+    def __init__(self, protocol_version: _Optional[int] = ..., incarnation: _Optional[int] = ..., ucx_address: _Optional[bytes] = ...) -> None: ...
+
+class Pull(_message.Message):
+    __slots__ = ("shelf_id", "hashes", "band", "message_pages", "first_tag", "load_id", "position")
+    SHELF_ID_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    BAND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TAG_FIELD_NUMBER: _ClassVar[int]
+    LOAD_ID_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    shelf_id: bytes
+    hashes: _common_pb2.PageHashes
+    band: int
+    message_pages: _containers.RepeatedScalarFieldContainer[int]
+    first_tag: int
+    load_id: int
+    position: int
+    def __init__(self, shelf_id: _Optional[bytes] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., band: _Optional[int] = ..., message_pages: _Optional[_Iterable[int]] = ..., first_tag: _Optional[int] = ..., load_id: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
+
+class Pulled(_message.Message):
+    __slots__ = ("pages", "checksums")
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    pages: int
+    checksums: bytes
+    def __init__(self, pages: _Optional[int] = ..., checksums: _Optional[bytes] = ...) -> None: ...
+
+class Suspect(_message.Message):
+    __slots__ = ("shelf_id", "hashes")
+    SHELF_ID_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    shelf_id: bytes
+    hashes: _common_pb2.PageHashes
+    def __init__(self, shelf_id: _Optional[bytes] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ...) -> None: ...
