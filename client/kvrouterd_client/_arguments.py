@@ -1,0 +1,51 @@
+"""Checks of what callers pass. Misuse raises here, at once, and never from a transfer."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from kvrouterd_client._wire import MAX_TIMEOUT_S, Integers
+
+
+def integer(name: str, value: Any, minimum: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def integers(name: str, values: Any) -> Integers:
+    """Returns a private copy of a list, range, numpy array or torch tensor."""
+    try:
+        array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
+    except (ValueError, TypeError):
+        raise ValueError(f"{name} must be a flat list of integers") from None
+    if array.ndim != 1:
+        raise ValueError(f"{name} must be a flat list of integers, but has shape {array.shape}")
+    if len(array) and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be integers of at most 64 bits, not {array.dtype}")
+    return array.astype(np.int64)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be a string, not {type(value).__name__}")
+    value.encode()  # A lone surrogate raises a ValueError here, in place of inside gRPC.
+    return value
+
+
+def seconds(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= MAX_TIMEOUT_S:
+        raise ValueError(f"{name} must be between 0 and {MAX_TIMEOUT_S} seconds, not {value!r}")
+    return float(value)
+
+
+def check_slots(slots: Integers, slot_count: int, written: bool) -> None:
+    if not len(slots):
+        return
+    ordered = np.sort(slots)
+    for slot in (ordered[0], ordered[-1]):
+        if not 0 <= slot < slot_count:
+            raise IndexError(f"slot {slot} is out of range: the tensors have slots 0 to {slot_count - 1}")
+    if written and (repeats := ordered[1:] == ordered[:-1]).any():
+        raise ValueError(f"slot {ordered[repeats.argmax()]} is given for two pages of one load")

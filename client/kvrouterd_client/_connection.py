@@ -1,0 +1,52 @@
+"""A client's threads, and its current session."""
+
+import logging
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from kvrouterd_client._deadlines import Deadlines
+from kvrouterd_client._results import Status
+from kvrouterd_client._session import Session
+
+log = logging.getLogger("kvrouterd_client")
+
+
+class Connection:
+    """Reconnects when an operation needs it to, so a client whose node is down costs nothing while idle."""
+
+    def __init__(self, socket_path: Path) -> None:
+        self.deadlines = Deadlines()
+        # Stores copy here, so that a large one does not hold up the session's loads.
+        self.copier = ThreadPoolExecutor(1, thread_name_prefix="kvrouterd-store")
+        self._socket_path = socket_path
+        self._process_id = os.getpid()
+        self._lock = threading.RLock()
+        self._closed = self._warned = False
+        self._session = Session(socket_path, self._log_change)
+
+    def session(self) -> Session:
+        if os.getpid() != self._process_id:
+            raise ValueError("this client was made before a fork: make a new one in the child process")
+        with self._lock:
+            if self._session.failure and not self._closed:
+                self._session = Session(self._socket_path, self._log_change)
+            return self._session
+
+    def close(self) -> Session:
+        """Returns the last session, whose thread ends when no operation touches any tensor."""
+        if os.getpid() == self._process_id:
+            with self._lock:
+                self._closed = True
+            self._session.close("the client is closed", Status.CANCELLED)
+            self.deadlines.close()
+            self.copier.shutdown(wait=False)
+        return self._session
+
+    def _log_change(self, failure: str | None) -> None:
+        if failure and not self._warned:
+            log.warning("the KV cache will miss until its node is back: %s", failure)
+        elif not failure and self._warned:
+            log.warning("node unix:%s is back", self._socket_path)
+        self._warned = failure is not None

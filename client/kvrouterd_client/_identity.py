@@ -1,0 +1,112 @@
+"""What names a page's bytes: namespaces, shelves, router keys and checksums."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, repeat
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from kvrouterd_client._proto import common_pb2, engine_pb2
+from kvrouterd_client._wire import MAX_BANDS, MAX_IDENTITY_BYTES, MAX_SHARDS, Bytes, Digests, Flags
+
+
+class Shard(NamedTuple):
+    group: int = 0
+    rank: int = 0
+    ranks: int = 1
+    layout_tag: int = 0
+
+    @classmethod
+    def from_message(cls, message: common_pb2.Shard) -> "Shard":
+        if not message.index < message.count <= MAX_SHARDS:
+            raise ValueError(f"shard {message.index} of {message.count}: need index < count <= {MAX_SHARDS}")
+        return cls(message.group, message.index, message.count, message.layout_tag)
+
+    def to_message(self) -> common_pb2.Shard:
+        return common_pb2.Shard(
+            group=self.group, index=self.rank, count=self.ranks, layout_tag=self.layout_tag
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ShelfSpec:
+    """A shelf holds the equally sized pages of one namespace and shard."""
+
+    identity: Mapping[str, str]
+    shard: Shard
+    band_bytes: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.band_bytes) <= MAX_BANDS or min(self.band_bytes) < 1:
+            raise ValueError(f"a page must have 1 to {MAX_BANDS} bands, none of them empty")
+        if self.page_bytes >= 1 << 48:
+            raise ValueError(f"a page of {self.page_bytes} bytes is larger than any pool")
+        if sum(len(name) + len(value) for name, value in self.identity.items()) > MAX_IDENTITY_BYTES:
+            raise ValueError(f"model, tenant and layout together exceed {MAX_IDENTITY_BYTES} characters")
+
+    @classmethod
+    def from_message(cls, message: engine_pb2.Register) -> "ShelfSpec":
+        return cls(dict(message.identity), Shard.from_message(message.shard), tuple(message.band_bytes))
+
+    def to_message(self) -> engine_pb2.Register:
+        return engine_pb2.Register(
+            identity=self.identity, shard=self.shard.to_message(), band_bytes=self.band_bytes
+        )
+
+    @cached_property
+    def namespace(self) -> bytes:
+        return digest(self.identity)
+
+    @cached_property
+    def id(self) -> bytes:
+        return digest([self.namespace.hex(), self.shard, self.band_bytes])
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return sum(self.band_bytes)
+
+    @cached_property
+    def band_starts(self) -> tuple[int, ...]:
+        """Each band's offset in the page, then the page's size."""
+        return (0, *accumulate(self.band_bytes))
+
+    def router_keys(self, hashes: Sequence[bytes]) -> Digests:
+        return _digest_each(hashes, self.namespace)
+
+    def checksum_masks(self, hashes: Sequence[bytes]) -> Digests:
+        """A checksum is its band's digest XOR this, so that intact bytes of another page fail too."""
+        bands = np.arange(len(self.band_bytes), dtype=np.uint64)
+        return _digest_each(hashes, self.id)[:, None] ^ bands
+
+
+def band_digests(rows: Bytes) -> list[int]:
+    """`rows` holds one band of several pages, a row each."""
+    return list(map(xxh3_64_intdigest, rows))
+
+
+def digest(value: object) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).digest()
+
+
+def _digest_each(hashes: Sequence[bytes], seed: bytes) -> Digests:
+    seeds = repeat(int.from_bytes(seed[:8], "little"))
+    return np.fromiter(map(xxh3_64_intdigest, hashes, seeds), np.uint64, len(hashes))
+
+
+def whole_pages(present: Mapping[Shard, Flags], own: Shard, pages: int) -> Flags:
+    """Which pages exist in the shard `own` and in all of its siblings."""
+    if own not in present:
+        return np.zeros(pages, np.bool_)
+    if own.ranks == 1:
+        return present[own]
+    by_rank = np.zeros((own.ranks, pages), np.bool_)
+    for shard, flags in present.items():
+        if (shard.group, shard.ranks) == (own.group, own.ranks):
+            by_rank[shard.rank] |= flags
+    whole: Flags = present[own] & by_rank.all(axis=0)
+    return whole

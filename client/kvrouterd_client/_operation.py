@@ -1,0 +1,91 @@
+"""What lookups, stores and loads share: a deadline, and one end after which nothing touches the tensors."""
+
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from kvrouterd_client._connection import Connection
+from kvrouterd_client._results import Result, Status
+from kvrouterd_client._session import Session
+
+log = logging.getLogger("kvrouterd_client")
+
+
+class Operation(ABC):
+    """All work happens inside `step`. Any thread may call `stop`, which takes effect between steps."""
+
+    session: Session
+
+    def __init__(self, connection: Connection, timeout_s: float, owner: object) -> None:
+        self.future: Future[Result] = Future()
+        # A running future cannot be cancelled from outside, which would report an end too early.
+        self.future.set_running_or_notify_cancel()
+        self._connection = connection
+        self._owner = owner  # Keeps the client open.
+        self._timeout_s = timeout_s
+        self._deadline_s = time.monotonic() + timeout_s
+        self._lock = threading.RLock()
+        self._steps_running = 0
+        self._stopped: tuple[Status, str] | None = None
+
+    def start(self) -> None:
+        self.session = self._connection.session()
+        self.step(self._admit)
+
+    def step(self, work: Callable[..., None], *arguments: object) -> None:
+        with self._lock:
+            if self._stopped:
+                return
+            self._steps_running += 1
+        try:
+            work(*arguments)
+        except Exception as error:
+            log.exception("a kvrouterd operation failed")
+            self.stop(Status.UNAVAILABLE, f"{type(error).__name__}: {error}")
+        finally:
+            with self._lock:
+                self._steps_running -= 1
+                ends = self._stopped is not None and not self._steps_running
+            if ends:
+                self._end()
+
+    def stop(self, status: Status, detail: str = "") -> None:
+        with self._lock:
+            if self._stopped:
+                return
+            self._stopped = status, detail
+            if self._steps_running:
+                return
+        self._end()
+
+    @property
+    def remaining_ms(self) -> int:
+        return max(0, round(1000 * (self._deadline_s - time.monotonic())))
+
+    @abstractmethod
+    def _begin(self) -> None:
+        """Sends the first commands."""
+
+    @abstractmethod
+    def _conclude(self, status: Status, detail: str) -> Result:
+        """Closes what is still open on the node. Called once, with no step running."""
+
+    def _admit(self) -> None:
+        if refusal := self.session.admit(self):
+            self.stop(*refusal)
+        else:
+            self._connection.deadlines.add(self._deadline_s, self._expire)
+            self._begin()
+
+    def _expire(self) -> None:
+        self.stop(Status.TIMEOUT, f"not done in {self._timeout_s:g} s")
+
+    def _end(self) -> None:
+        assert self._stopped
+        result = self._conclude(*self._stopped)
+        self._connection.deadlines.discard(self._expire)
+        self.session.dismiss(self)
+        self.future.set_result(result)

@@ -1,0 +1,57 @@
+"""Engine tensors as raw memory. torch is used only if the engine has imported it."""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """`raw` shares the engine's memory, as plain words of the same size, so no dtype is ever interpreted."""
+
+    raw: Any
+    dtype: str
+
+    @property
+    def slots(self) -> int:
+        return int(self.raw.shape[0])
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        return tuple(self.raw.shape[1:])
+
+    @property
+    def page_bytes(self) -> int:
+        return math.prod(self.page_shape) * int(self.raw.itemsize)
+
+    @property
+    def writable(self) -> bool:
+        broadcast = any(
+            size > 1 and not stride for size, stride in zip(self.raw.shape, self.raw.strides, strict=True)
+        )
+        return bool(self.raw.flags.writeable) and not broadcast
+
+
+def adopt(name: str, tensor: Any) -> Tensor:
+    torch = sys.modules.get("torch")
+    if isinstance(tensor, np.ndarray):
+        if tensor.dtype.hasobject:
+            raise ValueError(f"{name} holds Python objects, not numbers")
+        word = f"u{tensor.itemsize}" if tensor.itemsize in (1, 2, 4, 8) else f"V{tensor.itemsize}"
+        adopted = Tensor(np.asarray(tensor).view(word), str(tensor.dtype))
+    elif torch and isinstance(tensor, torch.Tensor):
+        if tensor.device.type != "cpu":
+            raise ValueError(f"{name} is on {tensor.device}, and only CPU tensors are supported")
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj():
+            raise ValueError(f"{name} must be a dense tensor")
+        words = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+        raw = tensor.detach().view(words[tensor.itemsize]).numpy()
+        adopted = Tensor(raw, str(tensor.dtype).removeprefix("torch."))
+    else:
+        raise ValueError(f"{name} must be a torch tensor or a numpy array, not {type(tensor).__name__}")
+    if not tensor.shape or 0 in tensor.shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}: it needs a slot axis, and no empty axis")
+    return adopted

@@ -1,0 +1,116 @@
+"""The protocol's version, limits and packed encodings, shared by the client and the daemons."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrouterd_client._proto import common_pb2
+
+PROTOCOL_VERSION = 1
+MIN_HASH_BYTES, MAX_HASH_BYTES = 8, 32
+MAX_BANDS = 8
+MAX_REQUEST_PAGES = 1 << 18
+MAX_SHARDS = 1024
+MAX_IDENTITY_BYTES = 1 << 16
+MAX_MESSAGE_BYTES = 64 << 20
+MAX_TIMEOUT_S = 3600
+# Operations that one client may have in flight.
+MAX_OPERATIONS = 4096
+
+GRPC_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Shared subchannels would carry their reconnect back-off into each new attempt.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+]
+
+Integers: TypeAlias = NDArray[np.int64]
+Digests: TypeAlias = NDArray[np.uint64]
+Flags: TypeAlias = NDArray[np.bool_]
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+def pack(values: NDArray[Any]) -> bytes:
+    return values.astype("<u8", copy=False).tobytes()
+
+
+def unpack_digests(packed: bytes) -> Digests:
+    if len(packed) % 8:
+        raise ValueError(f"a packed array has {len(packed)} bytes, which is not a multiple of 8")
+    return np.frombuffer(packed, "<u8")
+
+
+def unpack_integers(packed: bytes) -> Integers:
+    return unpack_digests(packed).view(np.int64)
+
+
+def check_hashes(hashes: Sequence[bytes]) -> list[bytes]:
+    """Returns a private copy of a caller's hashes, or raises ValueError."""
+    if isinstance(hashes, bytes | str) or not hasattr(hashes, "__iter__"):
+        raise ValueError(f"hashes must be a list of bytes, not {type(hashes).__name__}")
+    checked = list(hashes)
+    if not checked:
+        return checked
+    if others := set(map(type, checked)) - {bytes}:
+        for kind in others:
+            if not issubclass(kind, bytes | bytearray | memoryview):
+                raise ValueError(f"each page hash must be bytes, not {kind.__name__}")
+        checked = list(map(bytes, checked))
+    lengths = sorted(set(map(len, checked)))
+    for length in lengths:
+        _check_hash_length(length)
+    if len(lengths) > 1:
+        raise ValueError(f"the page hashes of one request must have one length, not {lengths} bytes")
+    _check_page_count(len(checked))
+    _check_distinct(checked)
+    return checked
+
+
+def join_hashes(hashes: Sequence[bytes]) -> common_pb2.PageHashes:
+    hash_bytes = len(hashes[0]) if hashes else MIN_HASH_BYTES
+    return common_pb2.PageHashes(hash_bytes=hash_bytes, joined=b"".join(hashes))
+
+
+def split_hashes(message: common_pb2.PageHashes) -> list[bytes]:
+    length, joined = message.hash_bytes, message.joined
+    _check_hash_length(length)
+    if len(joined) % length:
+        raise ValueError(f"{len(joined)} bytes are not a whole number of {length}-byte page hashes")
+    _check_page_count(len(joined) // length)
+    hashes = [page_hash for (page_hash,) in struct.iter_unpack(f"{length}s", joined)]
+    _check_distinct(hashes)
+    return hashes
+
+
+def leading_true(flags: Flags) -> int:
+    if not len(flags):
+        return 0
+    first_false = int(flags.argmin())
+    return len(flags) if flags[first_false] else first_false
+
+
+def runs(values: Integers, step: int) -> list[tuple[int, int]]:
+    """Cuts `values` into the longest (start, stop) ranges that rise by exactly `step`."""
+    if len(values) < 2:
+        return [(0, 1)] * len(values)
+    cuts = ((values[1:] - values[:-1] != step).nonzero()[0] + 1).tolist()
+    return list(zip([0, *cuts], [*cuts, len(values)], strict=True))
+
+
+def _check_hash_length(length: int) -> None:
+    if not MIN_HASH_BYTES <= length <= MAX_HASH_BYTES:
+        raise ValueError(f"a page hash must have {MIN_HASH_BYTES} to {MAX_HASH_BYTES} bytes, not {length}")
+
+
+def _check_page_count(pages: int) -> None:
+    if pages > MAX_REQUEST_PAGES:
+        raise ValueError(f"{pages} pages exceed the limit of {MAX_REQUEST_PAGES} for one request")
+
+
+def _check_distinct(hashes: list[bytes]) -> None:
+    if len(set(hashes)) < len(hashes):
+        raise ValueError("a page hash repeats within one request; each must name a whole prefix")
