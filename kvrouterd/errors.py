@@ -1,0 +1,2 @@
+class StartupError(Exception):
+    """A daemon cannot start. The message is one line for the operator, and names the cause."""

@@ -1,0 +1,1 @@
+"""The node: the services and the delivery pipeline that join store, pool and transport."""

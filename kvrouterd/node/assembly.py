@@ -1,0 +1,52 @@
+"""Keeps the pages of a layer-wise load, which arrive a band at a time."""
+
+import numpy as np
+
+from kvrouterd.node.context import NodeContext
+from kvrouterd.store.shelf import ABSENT, Shelf
+from kvrouterd_client._wire import Integers
+
+
+class Assembly:
+    def __init__(self, node: NodeContext, shelf: Shelf, hashes: list[bytes], use: int) -> None:
+        self._node, self._shelf, self._hashes, self._use = node, shelf, hashes, use
+        store = node.store
+        # Half of the room stays free for the bands to pass through.
+        room_pages = (store.capacity_bytes - store.claimed_bytes) // 2 // shelf.page_bytes
+        missing = np.flatnonzero(shelf.find(hashes) == ABSENT)[:room_pages]
+        reserved = store.reserve(shelf, len(missing))
+        self._rows = np.full(len(hashes), ABSENT)
+        self._rows[missing[: len(reserved)]] = reserved
+        self._bands_held = np.zeros(len(hashes), np.int64)
+        self._checksums = np.zeros((len(hashes), shelf.bands), np.uint64)
+
+    def add(self, band: int, first_page: int, band_rows: Integers) -> None:
+        table, memory = self._node.store.table, self._node.pool.pages
+        start, size = self._shelf.spec.band_starts[band], self._shelf.spec.band_bytes[band]
+        pages = np.arange(first_page, first_page + len(band_rows))
+        wanted = self._rows[pages] != ABSENT
+        pages, band_rows = pages[wanted], band_rows[wanted]
+        targets = table.offset[self._rows[pages]] + start
+        for target, source in zip(targets.tolist(), table.offset[band_rows].tolist(), strict=True):
+            memory[target : target + size] = memory[source : source + size]
+        self._checksums[pages, band] = table.checksums[band_rows, 0]
+        self._bands_held[pages] += 1
+        self._seal(pages[self._bands_held[pages] == self._shelf.bands])
+
+    def discard(self, page: int) -> None:
+        """Forgets a page of which one band was corrupt."""
+        rows = self._shelf.find(self._hashes[page : page + 1])
+        if self._bands_held[page] == self._shelf.bands:
+            self._node.store.drop(rows[rows != ABSENT])
+
+    def close(self) -> None:
+        self._node.release(self._rows[self._rows != ABSENT])
+        self._rows[:] = ABSENT
+
+    def _seal(self, pages: Integers) -> None:
+        store = self._node.store
+        rows = store.seal(self._rows[pages], [self._hashes[page] for page in pages], self._checksums[pages])
+        self._rows[pages] = ABSENT
+        store.keep(rows)
+        store.order.touch(rows, self._use, pages)
+        self._node.release(rows)

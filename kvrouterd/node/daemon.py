@@ -1,0 +1,69 @@
+"""The node daemon: puts the parts together, and takes them apart in reverse."""
+
+import logging
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvrouterd.node.context import NodeContext
+from kvrouterd.node.fetcher import Fetcher
+from kvrouterd.node.inventory import InventoryReporter
+from kvrouterd.node.locator import Locator
+from kvrouterd.node.session import EngineService
+from kvrouterd.node.source import PeerService
+from kvrouterd.pools.host import create_host_pool
+from kvrouterd.serving.address import Address
+from kvrouterd.serving.daemon import background_tasks, spawn
+from kvrouterd.serving.servers import grpc_server, http_server
+from kvrouterd.transport.ucx import Transport
+from kvrouterd_client._proto.engine_pb2_grpc import add_EngineServiceServicer_to_server as add_engine_service
+from kvrouterd_client._proto.peer_pb2_grpc import add_PeerServiceServicer_to_server as add_peer_service
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    listen: Address
+    advertise: Address
+    http: Address
+    router: Address | None
+    socket: Path
+    state_dir: Path
+    host_pool_bytes: int
+    verify_checksums: bool
+
+
+@asynccontextmanager
+async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
+    incarnation = 1 + secrets.randbelow((1 << 64) - 1)
+    async with AsyncExitStack() as stack:
+        pool = stack.enter_context(
+            create_host_pool(settings.state_dir, settings.host_pool_bytes, incarnation)
+        )
+        transport = Transport(loopback_only=settings.listen.is_loopback)
+        stack.callback(transport.close)
+        transport.register(pool.pages)
+        node = NodeContext(incarnation, pool, transport)
+        fetcher = Fetcher(node)
+        node.metrics.watch_peers(fetcher.transports)
+        engines = EngineService(
+            node, fetcher, Locator(settings.router, incarnation), settings.verify_checksums
+        )
+        for part in (
+            background_tasks(),
+            grpc_server(settings.listen, "PeerService", add_peer_service, PeerService(node)),
+            grpc_server(settings.socket, "EngineService", add_engine_service, engines),
+            http_server(settings.http, node.metrics.registry),
+        ):
+            await stack.enter_async_context(part)
+        if settings.router:
+            spawn(InventoryReporter(node, settings.advertise, settings.router).run())
+        log.info(
+            "node ready: engines on unix:%s, peers on %s, HTTP on %s, host pool of %d bytes, UCX %s, %s",
+            *(settings.socket, settings.listen, settings.http, settings.host_pool_bytes, transport.version),
+            f"router {settings.router}" if settings.router else "no router (a local cache)",
+        )
+        yield

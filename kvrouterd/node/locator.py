@@ -1,0 +1,121 @@
+"""Asks the router who holds pages."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kvrouterd.serving.address import Address
+from kvrouterd.serving.daemon import spawn
+from kvrouterd.serving.streams import (
+    STREAM_ERRORS,
+    Outbox,
+    StreamError,
+    describe,
+    open_channel,
+    read,
+    until_first_ends,
+)
+from kvrouterd_client._identity import Shard, ShelfSpec
+from kvrouterd_client._proto import router_pb2, router_pb2_grpc
+from kvrouterd_client._wire import Flags, pack
+
+# A router that takes longer is treated as gone, and its stream is replaced.
+_PATIENCE_S = 1.0
+_MAX_QUERIES = 4096
+
+
+class RouterUnavailableError(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Owner:
+    """Another node, and which pages of one request the router says it holds."""
+
+    incarnation: int
+    address: str
+    shard: Shard
+    holds: Flags
+
+
+class Locator:
+    def __init__(self, router: Address | None, own_incarnation: int) -> None:
+        self._router, self._own_incarnation = router, own_incarnation
+        self._stream: _QueryStream | None = None
+
+    async def owners(self, spec: ShelfSpec, hashes: Sequence[bytes], timeout_s: float) -> list[Owner]:
+        """The holders of any shard of `spec`'s namespace. Leaves part of `timeout_s` for a local answer."""
+        if self._router is None:
+            return []
+        if self._stream is None or self._stream.failure:
+            self._stream = _QueryStream(self._router)
+        stream, wait_s = self._stream, min(0.8 * timeout_s, _PATIENCE_S)
+        try:
+            async with asyncio.timeout(wait_s):
+                answer = await stream.ask(router_pb2.Query(keys=pack(spec.router_keys(hashes))))
+            return [
+                _owner(holding, len(hashes))
+                for holding in answer.holdings
+                if holding.node.incarnation != self._own_incarnation
+            ]
+        except TimeoutError:
+            cause = f"no answer in {wait_s:.3g} s"
+            if wait_s == _PATIENCE_S:
+                stream.fail(cause)
+        except (StreamError, ValueError) as error:
+            cause = str(error)
+        raise RouterUnavailableError(f"router {self._router}: {cause}")
+
+
+def _owner(holding: router_pb2.Holding, pages: int) -> Owner:
+    holds, runs = np.zeros(pages, np.bool_), list(holding.runs)
+    for start, end in zip(runs[::2], runs[1::2], strict=True):
+        holds[start:end] = True
+    return Owner(holding.node.incarnation, holding.node.address, Shard.from_message(holding.shard), holds)
+
+
+class _QueryStream:
+    def __init__(self, router: Address) -> None:
+        self.failure: str | None = None
+        self._outbox: Outbox[router_pb2.Query] = Outbox(_MAX_QUERIES)
+        self._waiting: deque[asyncio.Future[router_pb2.Holdings]] = deque()
+        self._task = spawn(self._run(router))
+
+    def ask(self, query: router_pb2.Query) -> asyncio.Future[router_pb2.Holdings]:
+        if len(self._waiting) >= _MAX_QUERIES:
+            self.fail(f"{_MAX_QUERIES} queries are unanswered")
+        if self.failure:
+            raise StreamError(self.failure)
+        self._waiting.append(asyncio.get_running_loop().create_future())
+        self._outbox.put(query)
+        return self._waiting[-1]
+
+    def fail(self, cause: str) -> None:
+        self.failure = cause
+        self._task.cancel()
+        while self._waiting:
+            if not (future := self._waiting.popleft()).done():
+                future.set_exception(StreamError(cause))
+
+    async def _run(self, router: Address) -> None:
+        async with open_channel(router) as channel:
+            call = router_pb2_grpc.RouterServiceStub(channel).Match()
+            try:
+                await until_first_ends(
+                    self._read_answers(call),
+                    self._outbox.pump(lambda queries: call.write(router_pb2.MatchRequest(queries=queries))),
+                )
+            except STREAM_ERRORS as error:
+                self.fail(describe(error))
+
+    async def _read_answers(self, call: Any) -> None:
+        while True:
+            for answer in (await read(call)).answers:
+                if not self._waiting:
+                    raise StreamError("an answer came without a query")
+                if not (future := self._waiting.popleft()).done():
+                    future.set_result(answer)

@@ -1,0 +1,113 @@
+"""A node's Prometheus metrics. Every label value exists from the start, at zero."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvrouterd.serving.daemon import LATENCY_BUCKETS_S, new_registry
+from kvrouterd.store.store import Store
+from kvrouterd_client._proto import common_pb2
+
+_OPERATIONS = ("store", "lookup", "load", "source_write")
+_OUTCOMES: dict[int, str] = {
+    status: name.removeprefix("STATUS_").lower() for name, status in common_pb2.Status.items() if status
+}
+
+
+class NodeMetrics:
+    def __init__(self, store: Store) -> None:
+        self.registry = new_registry("node")
+        self.registry.register(_StoreCollector(store))
+        operations = Counter(
+            "kvrouterd_operations", "Finished operations.", ["op", "outcome"], registry=self.registry
+        )
+        self._operations = {
+            (op, status): operations.labels(op, name)
+            for op in _OPERATIONS
+            for status, name in _OUTCOMES.items()
+        }
+        seconds = Histogram(
+            "kvrouterd_operation_seconds",
+            "Time from an operation's arrival to its end.",
+            ["op"],
+            buckets=LATENCY_BUCKETS_S,
+            registry=self.registry,
+        )
+        self._seconds = {op: seconds.labels(op) for op in _OPERATIONS}
+        self.transfer_bytes = self._counters(
+            "kvrouterd_transfer_bytes",
+            "Page bytes moved.",
+            "op",
+            ("store", "local_deliver", "remote_deliver", "source_write"),
+        )
+        self.load_pages = self._counters(
+            "kvrouterd_load_pages",
+            "Pages that loads asked for, by where they were found.",
+            "source",
+            ("local", "remote", "none"),
+        )
+        self.peer_failures = self._counter(
+            "kvrouterd_peer_failures", "Links to owners that broke or stalled."
+        )
+        self.checksum_failures = self._counter("kvrouterd_checksum_failures", "Pages found corrupt.")
+        self.inventory_snapshots = self._counter(
+            "kvrouterd_inventory_snapshots", "Times that the whole inventory was sent to the router."
+        )
+        self.clients = Gauge("kvrouterd_clients", "Connected clients.", registry=self.registry)
+        self.router_connected = Gauge(
+            "kvrouterd_router_connected", "1 while the inventory reaches a router.", registry=self.registry
+        )
+
+    def finished(self, op: str, status: int, duration_s: float) -> None:
+        self._operations[op, status if status in _OUTCOMES else common_pb2.STATUS_INVALID].inc()
+        self._seconds[op].observe(duration_s)
+
+    def watch_peers(self, transports: Callable[[], Iterable[str]]) -> None:
+        self.registry.register(_PeerCollector(transports))
+
+    def _counter(self, name: str, meaning: str) -> Counter:
+        return Counter(name, meaning, registry=self.registry)
+
+    def _counters(self, name: str, meaning: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
+        family = Counter(name, meaning, [label], registry=self.registry)
+        return {value: family.labels(value) for value in values}
+
+
+class _StoreCollector(Collector):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def collect(self) -> Iterator[Metric]:
+        store = self._store
+        yield GaugeMetricFamily("kvrouterd_claimed_pages", "Pages in use by a transfer.", store.claimed_pages)
+        for family, name, meaning, value in (
+            (GaugeMetricFamily, "pool_capacity_bytes", "The pool's size.", store.capacity_bytes),
+            (
+                GaugeMetricFamily,
+                "pool_used_bytes",
+                "Pool space in use.",
+                store.capacity_bytes - store.free_bytes,
+            ),
+            (GaugeMetricFamily, "pool_pages", "Pages held and announced.", store.kept_pages),
+            (CounterMetricFamily, "evicted_pages", "Pages dropped to make room.", store.evicted_pages),
+        ):
+            metric = family(f"kvrouterd_{name}", meaning, labels=["tier"])
+            metric.add_metric(["host"], value)
+            yield metric
+
+
+class _PeerCollector(Collector):
+    def __init__(self, transports: Callable[[], Iterable[str]]) -> None:
+        self._transports = transports
+
+    def collect(self) -> Iterator[Metric]:
+        transports = list(self._transports())
+        yield GaugeMetricFamily("kvrouterd_peers", "Owners that this node has a link to.", len(transports))
+        family = GaugeMetricFamily(
+            "kvrouterd_peer_transports", "Those links, by what UCX chose for them.", labels=["transport"]
+        )
+        for transport in sorted(set(transports)):
+            family.add_metric([transport], transports.count(transport))
+        yield family

@@ -1,0 +1,67 @@
+"""One load's choice among the nodes that hold its pages."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from kvrouterd.node.locator import Owner
+from kvrouterd_client._wire import leading_true
+
+# A link may have broken for a reason that is gone, so an owner gets a second one.
+_ATTEMPTS_PER_OWNER = 2
+
+
+class OwnerChoice:
+    def __init__(self, avoided: Iterable[int], is_suspect: Callable[[int], bool]) -> None:
+        self.located = False
+        # Why a page that exists may not have come.
+        self.failure: str | None = None
+        self._owners: list[Owner] = []
+        self._failures = Counter(dict.fromkeys(avoided, _ATTEMPTS_PER_OWNER))
+        self._is_suspect = is_suspect
+        self._current: Owner | None = None
+
+    @property
+    def shunned(self) -> Counter[int]:
+        """Incarnations whose transfers this load does not wait on."""
+        return self._failures
+
+    def found(self, owners: list[Owner]) -> None:
+        # Shuffled, so that the readers of a hot prefix spread over its owners.
+        self._owners, self.located = random.sample(owners, len(owners)), True
+
+    def best(self, page: int) -> Owner | None:
+        if not (self._current and self._current.holds[page]):
+            self._current = min(
+                self._candidates(page),
+                key=lambda owner: (
+                    self._failures[owner.incarnation],
+                    self._is_suspect(owner.incarnation),
+                    -leading_true(owner.holds[page:]),
+                ),
+                default=None,
+            )
+        return self._current
+
+    def has_alternative(self, page: int, incarnation: int) -> bool:
+        """Whether giving up on one owner would leave another that has not failed."""
+        return not self.located or any(
+            owner.incarnation != incarnation and not self._failures[owner.incarnation]
+            for owner in self._candidates(page)
+        )
+
+    def lacks(self, incarnation: int, page: int) -> None:
+        for owner in self._owners:
+            if owner.incarnation == incarnation:
+                owner.holds[page] = False
+
+    def failed(self, incarnation: int, cause: str) -> None:
+        self._failures[incarnation] += 1
+        self.failure, self._current = cause, None
+
+    def _candidates(self, page: int) -> list[Owner]:
+        return [
+            owner
+            for owner in self._owners
+            if owner.holds[page] and self._failures[owner.incarnation] < _ATTEMPTS_PER_OWNER
+        ]

@@ -1,0 +1,1 @@
+"""The router: which nodes hold which pages."""

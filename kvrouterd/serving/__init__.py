@@ -1,0 +1,1 @@
+"""What both daemons share: addresses, gRPC, HTTP, metrics and the life cycle."""

@@ -1,0 +1,91 @@
+"""A daemon's life: logging, the event loop, background tasks and a clean stop."""
+
+import asyncio
+import gc
+import logging
+import platform
+import signal
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+import uvloop
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, disable_created_metrics
+
+from kvrouterd_client._version import __version__
+
+log = logging.getLogger(__name__)
+
+LATENCY_BUCKETS_S = (
+    0.0001,
+    0.00025,
+    0.0005,
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+)
+
+# The event loop holds tasks only weakly.
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def run_daemon(daemon: AbstractAsyncContextManager[None], log_level: str) -> None:
+    """Keeps `daemon` open until SIGTERM or SIGINT."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("kvrouterd").setLevel(log_level.upper())
+
+    async def serve() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with daemon:
+            # What start-up loaded is never garbage, and scanning it would stall transfers.
+            gc.freeze()
+            await stop.wait()
+            log.info("stopping")
+
+    uvloop.run(serve())
+
+
+def spawn(job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    task = asyncio.create_task(job)
+    _tasks.add(task)
+    task.add_done_callback(_reap)
+    return task
+
+
+@asynccontextmanager
+async def background_tasks() -> AsyncIterator[None]:
+    """On the way out, ends every task that `spawn` started."""
+    try:
+        yield
+    finally:
+        while _tasks:
+            for task in _tasks:
+                task.cancel()
+            await asyncio.wait(_tasks)
+
+
+def new_registry(role: str) -> CollectorRegistry:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    build = Gauge("kvrouterd_build_info", "Always 1.", ["role", "version", "python"], registry=registry)
+    build.labels(role, __version__, platform.python_version()).set(1)
+    return registry
+
+
+def _reap(task: asyncio.Task[None]) -> None:
+    _tasks.discard(task)
+    if not task.cancelled() and (error := task.exception()):
+        log.error("a background task failed", exc_info=error)

@@ -1,0 +1,114 @@
+"""gRPC and HTTP listeners, each with health checks."""
+
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+from aiohttp import web
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CollectorRegistry
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from kvrouterd.errors import StartupError
+from kvrouterd.serving.address import Address
+from kvrouterd.serving.streams import STREAM_ERRORS, describe
+from kvrouterd_client._wire import MAX_MESSAGE_BYTES
+
+log = logging.getLogger(__name__)
+
+_SERVER_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Otherwise a second daemon silently shares a port that is in use.
+    ("grpc.so_reuseport", 0),
+]
+
+
+@asynccontextmanager
+async def grpc_server(
+    where: Address | Path, service: str, add: Callable[[Any, grpc.aio.Server], None], servicer: object
+) -> AsyncIterator[None]:
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    add(servicer, server)
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    for name in ("", f"kvrouterd.v1.{service}"):
+        await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection(
+        [f"kvrouterd.v1.{service}", health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    try:
+        _check_can_listen(where)
+        server.add_insecure_port(f"unix:{where}" if isinstance(where, Path) else str(where))
+    except (OSError, RuntimeError) as error:
+        raise _cannot_listen(where, error) from None
+    await server.start()
+    try:
+        yield
+    finally:
+        await checks.enter_graceful_shutdown()
+        await server.stop(grace=None)
+
+
+@asynccontextmanager
+async def http_server(where: Address, registry: CollectorRegistry) -> AsyncIterator[None]:
+    """Start it last and stop it first: while it answers, the daemon is ready and its event loop is alive."""
+
+    async def ok(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    app = web.Application()
+    app.add_routes(
+        [web.get("/metrics", make_aiohttp_handler(registry)), web.get("/healthz", ok), web.get("/readyz", ok)]
+    )
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, where.host, where.port).start()
+        except OSError as error:
+            raise _cannot_listen(where, error) from None
+        yield
+    finally:
+        await runner.cleanup()
+
+
+async def serve_stream(context: Any, handler: Awaitable[None]) -> None:
+    """Runs one stream's handler. A bad request ends that stream alone, with its cause."""
+    try:
+        await handler
+    except ValueError as error:
+        log.warning("refused a request from %s: %s", context.peer(), error)
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    except STREAM_ERRORS as error:
+        context.set_code(grpc.StatusCode.ABORTED)
+        context.set_details(describe(error))
+
+
+def _check_can_listen(where: Address | Path) -> None:
+    """Raises the system's own reason, which gRPC would not give."""
+    if isinstance(where, Address):
+        family = socket.AF_INET6 if ":" in where.host else socket.AF_INET
+        socket.create_server(where, family=family).close()
+        return
+    where.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        # gRPC would unlink a live daemon's socket without a word.
+        if where.is_socket() and probe.connect_ex(str(where)) == 0:
+            raise OSError("another daemon is listening there")
+    if where.is_socket():
+        where.unlink()
+    elif where.exists():
+        raise OSError("it exists and is not a socket")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.bind(str(where))
+    where.unlink()
+
+
+def _cannot_listen(where: Address | Path, error: Exception) -> StartupError:
+    return StartupError(f"cannot listen on {where}: {getattr(error, 'strerror', None) or error}")

@@ -1,0 +1,92 @@
+"""Long-lived gRPC streams: a message costs about half of a unary call, and a batch costs little more."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from kvrouterd.serving.address import Address
+from kvrouterd_client._wire import GRPC_OPTIONS, PROTOCOL_VERSION
+
+Item = TypeVar("Item")
+
+
+class StreamError(Exception):
+    """A stream cannot go on. The message names the cause."""
+
+
+# Everything that the other end, or the network, can make a stream raise.
+STREAM_ERRORS = (StreamError, grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, ValueError)
+
+
+class Outbox(Generic[Item]):
+    """Lets any callback send. Whatever piles up during one write goes out in the next."""
+
+    def __init__(self, max_items: int) -> None:
+        self._max_items = max_items
+        self._items: list[Item] = []
+        self._filled = asyncio.Event()
+        self._has_room = asyncio.Event()
+
+    def put(self, item: Item) -> None:
+        self._items.append(item)
+        self._filled.set()
+
+    async def room(self) -> None:
+        """Whoever reads requests waits here, so that a peer which reads no answers gets no more."""
+        while len(self._items) >= self._max_items:
+            self._has_room.clear()
+            await self._has_room.wait()
+
+    async def pump(self, write: Callable[[list[Item]], Awaitable[None]], batch_items: int = 32) -> None:
+        while True:
+            await self._filled.wait()
+            items, self._items = self._items[:batch_items], self._items[batch_items:]
+            if not self._items:
+                self._filled.clear()
+            self._has_room.set()
+            await write(items)
+
+
+async def until_first_ends(*jobs: Awaitable[None]) -> None:
+    """Runs the parts of one stream. When one returns or raises, the others are cancelled."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+    for task in tasks:
+        if task in done:
+            # gRPC reports a call that ended as a cancellation, which must not pass for the caller's own.
+            if task.cancelled():
+                raise StreamError("the stream was closed")
+            task.result()
+
+
+async def read(stream: Any) -> Any:
+    if (message := await stream.read()) is grpc.aio.EOF:
+        raise StreamError("the other end closed the stream")
+    return message
+
+
+async def messages(stream: Any) -> AsyncIterator[Any]:
+    while (message := await stream.read()) is not grpc.aio.EOF:
+        yield message
+
+
+def open_channel(address: Address) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(f"dns:///{address}", options=GRPC_OPTIONS)
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, grpc.aio.AioRpcError):
+        return error.details() or error.code().name
+    return str(error) or type(error).__name__
+
+
+def check_version(theirs: int) -> None:
+    if theirs != PROTOCOL_VERSION:
+        raise ValueError(f"protocol version {theirs} is not supported: this daemon speaks {PROTOCOL_VERSION}")

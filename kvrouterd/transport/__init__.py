@@ -1,0 +1,1 @@
+"""Moves bytes between nodes. Nothing outside this package imports UCX."""

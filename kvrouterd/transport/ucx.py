@@ -1,0 +1,209 @@
+"""Tagged two-sided messages through UCXX's core layer, driven by the event loop."""
+
+import asyncio
+import ctypes
+import os
+import re
+import resource
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xxhash import xxh3_64_digest
+
+from kvrouterd.errors import StartupError
+from kvrouterd_client._wire import Bytes
+
+_DEFAULT_ENVIRONMENT = {
+    # UCX's own segment sizes cost most of TCP's throughput.
+    "UCX_TCP_TX_SEG_SIZE": "256K",
+    "UCX_TCP_RX_SEG_SIZE": "256K",
+    # UCXX sets variables for CUDA, which UCX would warn of on every machine without a GPU.
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+}
+# Progress calls before the event loop gets a turn.
+_PROGRESS_STEPS = 16
+_DIGEST_BYTES = 8
+
+# Called once UCX has finished with every buffer of a batch, with the first error, if any.
+Completion = Callable[[str | None], None]
+
+
+class TransportError(Exception):
+    pass
+
+
+class _MemoryMapParameters(ctypes.Structure):
+    """The head of ucp_mem_map_params_t. UCX reads only the fields that the mask names."""
+
+    _fields_ = (
+        ("field_mask", ctypes.c_uint64),
+        ("address", ctypes.c_void_p),
+        ("length", ctypes.c_size_t),
+        ("unset", ctypes.c_uint64 * 8),
+    )
+    ADDRESS_AND_LENGTH = 0b11
+
+
+class Transport:
+    def __init__(self, loopback_only: bool) -> None:
+        for name, value in _DEFAULT_ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        if loopback_only:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        # Imported late, because UCX reads the environment as it loads.
+        from ucxx._lib import arr, libucxx
+
+        self._registrations: list[ctypes.c_void_p] = []
+        self.version = ".".join(map(str, libucxx.get_ucx_version()))
+        try:
+            self._context = libucxx.UCXContext({}, (libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
+            # UCX pairs the endpoints of two workers in order of creation. With a worker for each
+            # direction, closing the link from A to B cannot break the link from B to A.
+            self.sender = Worker(libucxx, arr.Array, self._context)
+            self.receiver = Worker(libucxx, arr.Array, self._context)
+        except libucxx.UCXError as error:
+            raise StartupError(f"UCX cannot start ({error}): check UCX_TLS and UCX_NET_DEVICES") from None
+
+    def register(self, memory: Bytes) -> None:
+        """Registers memory for good, so that an RDMA transfer finds it in UCX's registration cache."""
+        parameters = _MemoryMapParameters(
+            _MemoryMapParameters.ADDRESS_AND_LENGTH, memory.ctypes.data, memory.nbytes
+        )
+        context, handle = ctypes.c_void_p(self._context.handle), ctypes.c_void_p()
+        status = ctypes.c_int8(
+            _ucp().ucp_mem_map(context, ctypes.byref(parameters), ctypes.byref(handle))
+        ).value
+        if status:
+            limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+            raise StartupError(
+                f"UCX cannot register the pool (status {status}): it needs {memory.nbytes} bytes locked, "
+                f"and the memlock limit is {'unlimited' if limit == resource.RLIM_INFINITY else limit}"
+            )
+        self._registrations.append(handle)
+
+    def close(self) -> None:
+        self.sender.close()
+        self.receiver.close()
+        for handle in self._registrations:
+            _ucp().ucp_mem_unmap(ctypes.c_void_p(self._context.handle), handle)
+
+
+def _ucp() -> ctypes.CDLL:
+    """The library that UCXX loaded, for the calls that it has no Python binding for."""
+    return ctypes.CDLL("libucp.so.0")
+
+
+@dataclass(eq=False)
+class _Batch:
+    endpoint: "Endpoint"
+    requests: list[Any]
+    buffers: Sequence[Bytes]  # Held so that they outlive the requests.
+    on_done: Completion
+    error: str | None = None
+
+
+class Worker:
+    def __init__(self, ucx: Any, array: Any, context: Any) -> None:
+        self.ucx, self.array = ucx, array
+        self._worker = ucx.UCXWorker(context)
+        self._worker.init_blocking_progress_mode()
+        address = bytes(self._worker.address)
+        self.address = address + xxh3_64_digest(address)
+        self._batches: list[_Batch] = []
+        self._loop = asyncio.get_running_loop()
+        self._scheduled: asyncio.Handle | None = None
+        self._loop.add_reader(self._worker.epoll_file_descriptor, self._progress)
+        self.schedule()
+
+    def connect(self, address: bytes) -> "Endpoint":
+        address, digest = address[:-_DIGEST_BYTES], address[-_DIGEST_BYTES:]
+        # UCX trusts an address's contents, and a damaged one can abort the process.
+        if not address or xxh3_64_digest(address) != digest:
+            raise TransportError("the UCX address is damaged")
+        try:
+            remote = self.ucx.UCXAddress.create_from_buffer(address)
+            return Endpoint(self, self._worker.create_endpoint_from_worker_address(remote, True))
+        except self.ucx.UCXError as error:
+            raise TransportError(f"UCX cannot reach the peer: {error}") from None
+        finally:
+            self.schedule()
+
+    def track(self, batch: _Batch) -> None:
+        self._batches.append(batch)
+        self.schedule()
+
+    def schedule(self) -> None:
+        if self._scheduled is None:
+            self._scheduled = self._loop.call_soon(self._run_scheduled)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._worker.epoll_file_descriptor)
+        if self._scheduled:
+            self._scheduled.cancel()
+
+    def _run_scheduled(self) -> None:
+        self._scheduled = None
+        self._progress()
+
+    def _progress(self) -> None:
+        for _ in range(_PROGRESS_STEPS):
+            if not (busy := self._worker.progress_once()):
+                break
+        # Sleeping on the descriptor is safe only once the worker is armed.
+        if busy or not self._worker.arm():
+            self.schedule()
+        for batch in [batch for batch in self._batches if self._advance(batch)]:
+            self._batches.remove(batch)
+            batch.on_done(batch.error)
+
+    def _advance(self, batch: _Batch) -> bool:
+        while batch.requests and batch.requests[0].completed:
+            try:
+                batch.requests.pop(0).check_error()
+                batch.endpoint.progressed_at_s = self._loop.time()
+            except self.ucx.UCXError as error:
+                batch.error = batch.error or f"UCX: {error}"
+        return not batch.requests
+
+
+class Endpoint:
+    def __init__(self, worker: Worker, endpoint: Any) -> None:
+        self._worker, self._endpoint = worker, endpoint
+        self._closed = False
+        # When a message last completed, on the event loop's clock.
+        self.progressed_at_s = 0.0
+
+    def send(self, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
+        self._post(self._endpoint.tag_send, buffers, first_tag, on_done)
+
+    def receive(self, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
+        self._post(self._endpoint.tag_recv, buffers, first_tag, on_done)
+
+    def transports(self) -> str:
+        """What UCX chose for this peer, such as `tcp/lo` or `rc_mlx5/mlx5_0:1`."""
+        libc = ctypes.CDLL(None)
+        libc.fmemopen.restype = ctypes.c_void_p
+        report = ctypes.create_string_buffer(1 << 16)
+        stream = ctypes.c_void_p(libc.fmemopen(report, ctypes.c_size_t(len(report) - 1), b"w"))
+        _ucp().ucp_ep_print_info(ctypes.c_void_p(self._endpoint.handle), stream)
+        libc.fclose(stream)
+        lanes = re.findall(r"lane\[\d+\]:\s*\d+:(\S+?)\.\d+ ", report.value.decode(errors="replace"))
+        return ",".join(sorted(set(lanes))) or "unknown"
+
+    def close(self) -> None:
+        """Ends every message in flight. Their completions still say when the buffers are free."""
+        if not self._closed:
+            self._closed = True
+            self._endpoint.close_blocking()
+            self._worker.schedule()
+
+    def _post(self, post: Any, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
+        batch, ucx = _Batch(self, [], buffers, on_done), self._worker.ucx
+        try:
+            for tag, buffer in enumerate(buffers, first_tag):
+                batch.requests.append(post(self._worker.array(buffer), ucx.UCXXTag(tag % (1 << 64))))
+        except ucx.UCXError as error:
+            batch.error = f"UCX: {error}"
+            self.close()
+        self._worker.track(batch)
