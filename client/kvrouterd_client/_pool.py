@@ -19,28 +19,54 @@ from kvrouterd_client._wire import Bytes, Digests
 
 MAGIC = int.from_bytes(b"KVRPOOL\0", "little")
 FORMAT_VERSION = 1
-HEADER_BYTES = 1 << 16
+# Half a memory page more than is needed. Tensors start just after a page boundary, and on AMD Zen 3 a
+# copy runs five times slower when its target is 1 to 31 bytes further into a page than its source.
+HEADER_BYTES = (1 << 16) + 2048
+HUGE_PAGE_BYTES = 2 << 20
 GENERATIONS_WORD = 64
 MAX_SESSIONS = 4096
 
 _FLOCK = struct.Struct("hhqqi4x")
-_MADV_POPULATE_READ = 22
-_libc = ctypes.CDLL(None)
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
+# Called through ctypes, because Python's mmap cannot choose an address, and its madvise holds the GIL.
+_libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mmap.restype = ctypes.c_void_p
 
 
-def map_file(descriptor: int) -> tuple[Digests, Bytes]:
-    """Returns the header and the page area. The mapping ends with the last view of either."""
-    mapping = mmap.mmap(descriptor, 0)
-    mapping.madvise(mmap.MADV_DONTDUMP)
-    memory = np.frombuffer(mapping, np.uint8)
+def map_file(descriptor: int) -> Bytes:
+    """Maps the whole file where huge pages can back it. The mapping ends with the last view of it."""
+    size_bytes = os.fstat(descriptor).st_size
+    reserved = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    space = np.frombuffer(reserved, np.uint8)
+    memory = space[-space.ctypes.data % HUGE_PAGE_BYTES :][:size_bytes]
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if _libc.mmap(memory.ctypes.data, size_bytes, access, flags, descriptor, 0) != memory.ctypes.data:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _advise(memory, mmap.MADV_DONTDUMP)
+    return memory
+
+
+def split(memory: Bytes) -> tuple[Digests, Bytes]:
+    """The header's words, and the page area."""
     return memory[:HEADER_BYTES].view("<u8"), memory[HEADER_BYTES:]
 
 
 def populate(memory: Bytes) -> None:
     """Fills this process's page tables, so that no transfer pays for faults. A no-op before Linux 5.14."""
-    # Through ctypes, because mmap.madvise would hold the GIL.
-    _libc.madvise(memory.ctypes.data, len(memory), _MADV_POPULATE_READ)
+    _advise(memory, _MADV_POPULATE_READ)
+
+
+def use_huge_pages(memory: Bytes) -> bool:
+    """Works on tmpfs from Linux 6.1, whatever its mount options. Each huge page needs one byte written."""
+    return _advise(memory, _MADV_COLLAPSE)
+
+
+def _advise(memory: Bytes, advice: int) -> bool:
+    lead_bytes = memory.ctypes.data % mmap.PAGESIZE
+    return not _libc.madvise(memory.ctypes.data - lead_bytes, lead_bytes + len(memory), advice)
 
 
 def is_locked(descriptor: int, offset: int) -> bool:
@@ -61,7 +87,7 @@ class MappedPool:
         # Another container may have mounted the node's folder elsewhere.
         path = path if path.exists() else socket_path.with_name(path.name)
         with path.open("r+b") as file:
-            self._header, self.pages = map_file(file.fileno())
+            self._header, self.pages = split(map_file(file.fileno()))
         if self._header[:3].tolist() != [MAGIC, FORMAT_VERSION, welcome.incarnation]:
             raise OSError(f"{path} is not this node's pool in format {FORMAT_VERSION}")
         self.verify_checksums = welcome.verify_checksums

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,15 +10,18 @@ from pathlib import Path
 
 from kvrouterd.errors import StartupError
 from kvrouterd_client import _pool
+from kvrouterd_client._wire import Bytes
+
+log = logging.getLogger(__name__)
 
 FILE_NAME = "host.pool"
 
 
 class HostPool:
-    def __init__(self, path: Path, descriptor: int, incarnation: int) -> None:
+    def __init__(self, path: Path, descriptor: int, memory: Bytes, incarnation: int) -> None:
         self.path = path
         self._descriptor = descriptor
-        header, self.pages = _pool.map_file(descriptor)
+        header, self.pages = _pool.split(memory)
         header[:3] = [_pool.MAGIC, _pool.FORMAT_VERSION, incarnation]
         self._generations = header[_pool.GENERATIONS_WORD :]
         _pool.populate(self.pages)
@@ -47,8 +51,8 @@ def create_host_pool(state_dir: Path, size_bytes: int, incarnation: int) -> Iter
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
             cleanup.callback(os.close, descriptor)
             cleanup.callback(path.unlink, missing_ok=True)
-            _allocate(descriptor, _pool.HEADER_BYTES + size_bytes, state_dir)
-            pool = HostPool(path, descriptor, incarnation)
+            memory = _allocate(descriptor, _pool.HEADER_BYTES + size_bytes, state_dir)
+            pool = HostPool(path, descriptor, memory, incarnation)
         except BlockingIOError:
             raise StartupError(f"another node is using --state-dir {state_dir}") from None
         except OSError as error:
@@ -56,7 +60,7 @@ def create_host_pool(state_dir: Path, size_bytes: int, incarnation: int) -> Iter
         yield pool
 
 
-def _allocate(descriptor: int, needed_bytes: int, state_dir: Path) -> None:
+def _allocate(descriptor: int, needed_bytes: int, state_dir: Path) -> Bytes:
     """Takes all the space now: running out later would be a SIGBUS in whoever touched it."""
     space = os.fstatvfs(descriptor)
     free_bytes = space.f_bavail * space.f_frsize
@@ -68,6 +72,13 @@ def _allocate(descriptor: int, needed_bytes: int, state_dir: Path) -> None:
     if space.f_blocks and needed_bytes > free_bytes:
         raise refusal
     try:
+        os.ftruncate(descriptor, needed_bytes)
+        memory = _pool.map_file(descriptor)
+        for offset in range(0, needed_bytes, _pool.HUGE_PAGE_BYTES):
+            os.pwrite(descriptor, b"\0", offset)
+        if not _pool.use_huge_pages(memory):
+            log.info("the host pool is not all on huge pages, so clients map it more slowly")
         os.posix_fallocate(descriptor, 0, needed_bytes)
     except OSError as error:
         raise refusal if error.errno == errno.ENOSPC else error from None
+    return memory
