@@ -77,7 +77,7 @@ def _allocate(descriptor: int, needed_bytes: int, state_dir: Path) -> Bytes:
         for offset in range(0, needed_bytes, _pool.HUGE_PAGE_BYTES):
             os.pwrite(descriptor, b"\0", offset)
         if not _pool.use_huge_pages(memory):
-            log.info("the host pool is not all on huge pages, so clients map it more slowly")
+            log.debug("the host pool is not all on huge pages, so clients map it more slowly")
         os.posix_fallocate(descriptor, 0, needed_bytes)
     except OSError as error:
         raise refusal if error.errno == errno.ENOSPC else error from None

@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 from aiohttp import web
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
@@ -81,7 +82,7 @@ async def serve_stream(context: Any, handler: Awaitable[None]) -> None:
     """Runs one stream's handler. A bad request ends that stream alone, with its cause."""
     try:
         await handler
-    except ValueError as error:
+    except (ValueError, DecodeError) as error:
         log.warning("refused a request from %s: %s", context.peer(), error)
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
     except STREAM_ERRORS as error:

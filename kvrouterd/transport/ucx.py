@@ -133,6 +133,11 @@ class Worker:
         self._batches.append(batch)
         self.schedule()
 
+    def cancel_orphans(self) -> None:
+        """An endpoint that fails hands its requests to the worker, which cancels them only when told to."""
+        self._worker.cancel_inflight_requests()
+        self.schedule()
+
     def schedule(self) -> None:
         if self._scheduled is None:
             self._scheduled = self._loop.call_soon(self._run_scheduled)
@@ -196,7 +201,7 @@ class Endpoint:
         if not self._closed:
             self._closed = True
             self._endpoint.close_blocking()
-            self._worker.schedule()
+            self._worker.cancel_orphans()
 
     def _post(self, post: Any, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
         batch, ucx = _Batch(self, [], buffers, on_done), self._worker.ucx
