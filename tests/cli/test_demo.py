@@ -1,0 +1,46 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvrouterd.cli.demo import report
+from tests.support import eventually
+
+DEMO = [sys.executable, "-m", "kvrouterd", "demo"]
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_folder():
+    before = set(Path("/dev/shm").glob("kvrouterd-*"))
+    yield
+    assert set(Path("/dev/shm").glob("kvrouterd-*")) == before
+
+
+def test_the_demo_reuses_the_prompt():
+    output = " ".join(subprocess.run(DEMO, capture_output=True, text=True, check=True).stdout.split())
+    for fact in ("x sooner", "Tokens reused 2,000 of", "92.2 MB", "UCX tcp/lo", "Tokens identical yes"):
+        assert fact in output
+
+
+def test_without_the_model_it_says_so_and_uses_generated_pages(tmp_path):
+    done = subprocess.run([*DEMO, "--model", tmp_path], capture_output=True, text=True, check=True)
+    for fact in ("The model is unavailable", "generated pages", "Bytes identical yes"):
+        assert fact in " ".join(done.stdout.split())
+
+
+def test_ctrl_c_stops_everything(tmp_path):
+    with subprocess.Popen([*DEMO, "--model", tmp_path], stdout=subprocess.DEVNULL) as demo:
+        listing = Path(f"/proc/{demo.pid}/task/{demo.pid}/children")
+        eventually(lambda: len(listing.read_text().split()) >= 5, timeout_s=90)
+        children = listing.read_text().split()
+        demo.send_signal(signal.SIGINT)
+        assert demo.wait(60) == 130
+    assert not [child for child in children if Path(f"/proc/{child}").exists()]
+
+
+@pytest.mark.parametrize(("output", "moved_bytes", "status"), [([1], 5, 0), ([2], 5, 1), ([1], 0, 1)])
+def test_the_exit_status_needs_equal_tokens_and_a_transfer(output, moved_bytes, status):
+    cold = {"seconds": 1, "prompt_tokens": 9, "reused_tokens": 8, "output": [1], "text": "[b]"}
+    assert report(cold, cold | {"output": output}, moved_bytes, "tcp/lo") == status

@@ -1,0 +1,68 @@
+import os
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from kvrouterd.cli.cluster import Cluster
+from kvrouterd.cli.main import DEMO_MODEL
+from kvrouterd_client import Client
+from tests.support import MIB, claimed, eventually
+
+os.environ.update(UCX_NET_DEVICES="lo", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def check_clean(daemons):
+    for daemon in daemons:
+        if daemon.process.poll() is None and (daemon.folder / "host.pool").exists():
+            eventually(lambda node=daemon: claimed(node) == 0)
+        assert "Traceback" not in daemon.log, daemon.log
+
+
+@pytest.fixture
+def cluster():
+    """For a test that starts, or harms, daemons of its own."""
+    with Cluster() as cluster:
+        yield cluster
+        check_clean(cluster.daemons)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with Cluster() as cluster:
+        router = cluster.router()
+        for _ in "abc":
+            cluster.node(256 * MIB, router)
+        cluster.wait_ready()
+        yield cluster
+
+
+@pytest.fixture
+def fleet(shared_cluster):
+    """A router and three nodes that tests share. Each test must leave them alive, with nothing claimed."""
+    router, a, b, c = shared_cluster.daemons
+    yield SimpleNamespace(router=router, a=a, b=b, c=c)
+    assert all(daemon.process.poll() is None for daemon in shared_cluster.daemons)
+    check_clean(shared_cluster.daemons)
+
+
+@pytest.fixture
+def connect():
+    with ExitStack() as clients:
+        yield lambda node: clients.enter_context(Client(node.address))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The demo's model, and a prompt of about 300 tokens whose answer lies in its early pages."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    facts = "".join(f"Locker {number} holds {number * 37 % 90} coins. " for number in range(1, 26))
+    prompt = AutoTokenizer.from_pretrained(DEMO_MODEL).encode(f"{facts}To repeat: Locker 3 holds")
+    return AutoModelForCausalLM.from_pretrained(DEMO_MODEL, dtype=torch.float32), torch.tensor([prompt])

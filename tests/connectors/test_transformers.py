@@ -1,0 +1,61 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from kvrouterd_client import Client
+from kvrouterd_client.connectors.transformers import FleetCache
+from tests.support import eventually, generate, moved, summary
+
+
+def tiny_model(seed=0, **settings):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=100, **sizes, **settings)).eval()
+
+
+def test_the_real_model_gives_the_same_tokens_from_a_peers_pages(connect, fleet, real_model):
+    model, prompt = real_model
+    writer, reader = (FleetCache(connect(node), model, page_tokens=64) for node in (fleet.a, fleet.b))
+    pages, past = (prompt.shape[1] - 1) // 64, writer.restore(prompt)
+    assert past.get_seq_length() == 0
+    cold = generate(model, prompt, past)
+    assert summary(writer.store(prompt, past)) == (pages, "ok")
+    before = moved(fleet.b, "remote_deliver")
+
+    eventually(lambda: reader.restore(prompt).get_seq_length() == pages * 64)
+
+    assert moved(fleet.b, "remote_deliver") - before == pages * 64 * 46_080
+    assert generate(model, prompt, reader.restore(prompt)) == cold == generate(model, prompt, None)
+
+    # The control: altered KV goes the same way, and changes the answer.
+    for layer in past.layers:
+        layer.values = layer.values.flip(2)
+    writer.store(prompt, past, salt=b"altered")
+    eventually(lambda: reader.restore(prompt, salt=b"altered").get_seq_length() == pages * 64)
+    assert generate(model, prompt, reader.restore(prompt, salt=b"altered")) != cold
+
+
+def test_other_weights_or_settings_miss_and_the_last_token_is_left_to_compute(connect, fleet):
+    client, prompt, model = connect(fleet.a), torch.arange(32)[None], tiny_model()
+    cache = FleetCache(client, model)
+    past = cache.restore(prompt)
+    cold = generate(model, prompt, past)
+    assert cache.store(prompt, past).pages == 2
+    past = FleetCache(client, tiny_model()).restore(prompt)
+    assert past.get_seq_length() == 16
+    assert generate(model, prompt, past) == cold
+    for other in (tiny_model(seed=1), tiny_model(rms_norm_eps=0.1), tiny_model().to(torch.bfloat16)):
+        assert FleetCache(client, other).restore(prompt).get_seq_length() == 0
+
+
+def test_without_a_node_the_engine_runs_cold(tmp_path):
+    model, prompt = tiny_model(), torch.arange(40)[None]
+    with Client(f"unix:{tmp_path}/absent") as client:
+        cache = FleetCache(client, model)
+        past = cache.restore(prompt)
+        assert generate(model, prompt, past) == generate(model, prompt, None)
+        assert summary(cache.store(prompt, past)) == (0, "unavailable")
+        with pytest.raises(ValueError, match="one prompt"):
+            cache.restore(prompt.repeat(2, 1))
+        with pytest.raises(ValueError, match="depends on the prompt's length"):
+            FleetCache(client, tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}))

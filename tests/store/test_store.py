@@ -1,0 +1,202 @@
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from kvrouterd.store.shelf import ABSENT, Shelf
+from kvrouterd.store.store import Store
+from kvrouterd.store.table import State
+from kvrouterd_client._identity import Shard, ShelfSpec
+
+
+def new_shelf(page_bytes):
+    return Shelf(ShelfSpec({"model": str(page_bytes)}, Shard(), (page_bytes,)))
+
+
+def new_store(capacity_bytes, **options):
+    return Store(capacity_bytes, lambda *_: None, **options)
+
+
+def names(prefix, count):
+    return [f"{prefix}{number:07}".encode() for number in range(count)]
+
+
+def put(store, shelf, hashes):
+    rows = store.reserve(shelf, len(hashes))
+    rows = store.seal(rows, hashes[: len(rows)], np.zeros((len(rows), 1), np.uint64))
+    store.keep(rows)
+    store.order.touch(rows, store.order.begin_use(), np.arange(len(rows)))
+    store.release(rows)
+    store.audit()
+    return rows
+
+
+def held(shelf, hashes):
+    return (shelf.find(hashes) != ABSENT).tolist()
+
+
+def test_the_oldest_prefix_loses_its_tail_first():
+    store, shelf = new_store(80), new_shelf(10)
+    put(store, shelf, names("a", 4))
+    put(store, shelf, names("b", 4))
+    put(store, shelf, names("c", 3))
+    assert held(shelf, names("a", 4)) == [True, False, False, False]
+    assert held(shelf, names("b", 4)) == [True] * 4
+    assert store.evicted_pages == 3
+
+
+def test_a_use_protects_a_prefix_that_was_next_to_go():
+    store, shelf = new_store(80), new_shelf(10)
+    put(store, shelf, names("a", 4))
+    put(store, shelf, names("b", 4))
+    put(store, shelf, names("c", 1))
+    store.order.touch(shelf.find(names("a", 3)), store.order.begin_use(), np.arange(3))
+    put(store, shelf, names("d", 2))
+    assert held(shelf, names("a", 3)) == [True] * 3
+    assert held(shelf, names("b", 4)) == [True, True, False, False]
+
+
+def test_a_new_model_takes_over_the_space_of_an_old_one():
+    store, old, new = new_store(1000), new_shelf(7), new_shelf(250)
+    for prefix in "abcdefghij":
+        put(store, old, names(prefix, 14))
+    assert len(put(store, new, names("n", 4))) == 4
+    assert not old.row_by_hash
+
+
+def test_a_prefix_lies_in_one_run():
+    store, shelf = new_store(1000), new_shelf(10)
+    for prefix in "abcde":
+        rows = put(store, shelf, names(prefix, 50))
+        assert set(np.diff(store.table.offset[rows])) == {10}
+
+
+def test_claimed_pages_are_never_evicted():
+    store, shelf = new_store(40), new_shelf(10)
+    rows = put(store, shelf, names("a", 4))
+    store.claim(rows)
+    assert len(store.reserve(shelf, 1)) == 0
+    store.release(rows[:1])
+    assert len(store.reserve(shelf, 3)) == 1
+    assert held(shelf, names("a", 4)) == [False, True, True, True]
+
+
+def test_a_page_larger_than_the_pool_evicts_nothing():
+    store, shelf = new_store(40), new_shelf(10)
+    put(store, shelf, names("a", 4))
+    assert len(store.reserve(new_shelf(41), 1)) == 0
+    assert store.kept_pages == 4
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        lambda store, shelf: store._allocator.allocate(10, 1),
+        lambda store, shelf: store.table.offset.__setitem__(shelf.find(names("a", 1)), 5),
+        lambda store, shelf: store.table.claims.__setitem__(shelf.find(names("a", 1)), 1),
+        lambda store, shelf: shelf.row_by_hash.popitem(),
+    ],
+    ids=["lost space", "overlap", "uncounted claim", "lost entry"],
+)
+def test_the_audit_notices(plant):
+    store, shelf = new_store(80), new_shelf(10)
+    put(store, shelf, names("a", 4))
+    plant(store, shelf)
+    with pytest.raises(AssertionError):
+        store.audit()
+
+
+PAGES = st.lists(st.sampled_from(names("p", 12)), min_size=1, max_size=6, unique=True)
+
+
+class StoreMachine(RuleBasedStateMachine):
+    """Beside the audit, checks the bytes of a model pool, the announcements and the eviction order."""
+
+    def __init__(self):
+        super().__init__()
+        self.announced = set()
+        self.store = Store(120, self.observe, max_pages=14)
+        self.shelves = [new_shelf(size) for size in (3, 10, 32)]
+        self.memory = np.zeros(120, np.uint64)
+        self.writes = 0
+        self.reservations, self.claims = [], []
+
+    def observe(self, shelf, hashes, kept):
+        pages = {(shelf, page_hash) for page_hash in hashes}
+        assert not pages & self.announced if kept else pages <= self.announced
+        self.announced ^= pages
+
+    def contents(self, row):
+        offset = self.store.table.offset[row]
+        return self.memory[offset : offset + self.store.table.shelf[row].page_bytes]
+
+    def evictable(self):
+        table = self.store.table
+        pages = [(shelf, *item) for shelf in self.shelves for item in shelf.row_by_hash.items()]
+        return {(shelf, name): table.rank[row] for shelf, name, row in pages if not table.claims[row]}
+
+    @rule(shelf=st.integers(0, 2), hashes=PAGES)
+    def reserve(self, shelf, hashes):
+        before = self.evictable()
+        rows = self.store.reserve(self.shelves[shelf], len(hashes))
+        after = self.evictable()
+        evicted = [rank for page, rank in before.items() if page not in after]
+        assert not evicted or not after or max(evicted) <= min(after.values())
+        for row in rows:
+            self.writes += 1
+            self.contents(row)[:] = self.writes
+        written = np.arange(self.writes - len(rows), self.writes, dtype=np.uint64) + 1
+        self.reservations.append((rows, hashes[: len(rows)], written))
+
+    @precondition(lambda self: self.reservations)
+    @rule(pick=st.integers(0), outcome=st.sampled_from(["keep", "keep", "transient", "abort"]))
+    def finish(self, pick, outcome):
+        rows, hashes, written = self.reservations.pop(pick % len(self.reservations))
+        if outcome == "abort":
+            self.store.abort(rows)
+            return
+        rows = self.store.seal(rows, hashes, written[:, None])
+        self.store.order.touch(rows, self.store.order.begin_use(), np.arange(len(rows)))
+        if outcome == "keep":
+            self.store.keep(rows)
+        self.store.release(rows)
+
+    @rule(shelf=st.integers(0, 2), hashes=PAGES, action=st.sampled_from(["claim", "use", "drop"]))
+    def act(self, shelf, hashes, action):
+        rows = self.shelves[shelf].find(hashes)
+        rows = rows[rows != ABSENT]
+        if action == "drop":
+            self.store.drop(rows)
+        elif action == "use":
+            self.store.order.touch(rows, self.store.order.begin_use(), np.arange(len(rows)))
+        else:
+            self.store.claim(rows)
+            self.claims.append(rows)
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=st.integers(0))
+    def release(self, pick):
+        self.store.release(self.claims.pop(pick % len(self.claims)))
+
+    @invariant()
+    def holds(self):
+        self.store.audit()
+        table = self.store.table
+        visible = [row for shelf in self.shelves for row in shelf.row_by_hash.values()]
+        for row in [*visible, *(row for rows in self.claims for row in rows)]:
+            assert (self.contents(row) == table.checksums[row, 0]).all()
+        kept = np.flatnonzero(table.state == State.KEPT)
+        assert self.announced == {(table.shelf[row], table.page_hash[row]) for row in kept}
+        snapshot = self.store.kept_in(0, len(table.state))
+        assert self.announced == {(shelf, name) for shelf, hashes in snapshot for name in hashes}
+
+    def teardown(self):
+        for rows in [*self.claims, *(rows for rows, _, _ in self.reservations)]:
+            self.store.release(rows)
+        assert self.store.claimed_pages == 0
+        assert len(self.store.reserve(new_shelf(120), 1)) == 1
+
+
+TestRandomOperations = StoreMachine.TestCase
+TestRandomOperations.settings = settings(max_examples=120, stateful_step_count=60)

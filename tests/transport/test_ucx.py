@@ -1,0 +1,49 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+from kvrouterd.transport.ucx import TransportError
+from tests.support import MIB, random_bytes, with_transport
+
+
+def post(method, buffers, tag):
+    done = asyncio.get_running_loop().create_future()
+    method(buffers, tag, done.set_result)
+    return done
+
+
+def test_short_and_empty_messages_end_their_receives():
+    async def scenario(transport):
+        sent, landed = random_bytes(3, MIB), np.zeros((3, MIB), np.uint8)
+        transport.register(landed)
+        reader = transport.receiver.connect(transport.sender.address)
+        owner = transport.sender.connect(transport.receiver.address)
+        receiving = post(reader.receive, list(landed), 7)
+        assert await post(owner.send, [sent[0], sent[1, :100], sent[2, :0]], 7) is None
+        assert await receiving is None
+        assert np.array_equal(landed.ravel()[: MIB + 100], sent.ravel()[: MIB + 100])
+        assert not landed.ravel()[MIB + 100 :].any()
+        reader.close()
+        owner.close()
+
+    with_transport(scenario)
+
+
+def test_closing_an_endpoint_ends_its_receives():
+    async def scenario(transport):
+        reader = transport.receiver.connect(transport.sender.address)
+        receiving = post(reader.receive, [np.zeros(MIB, np.uint8)], 7)
+        reader.close()
+        assert "UCX" in await receiving
+
+    with_transport(scenario)
+
+
+def test_a_damaged_address_never_reaches_ucx():
+    async def scenario(transport):
+        for address in (b"", b"\xff" * 200, transport.sender.address[1:]):
+            with pytest.raises(TransportError, match="damaged"):
+                transport.receiver.connect(address)
+
+    with_transport(scenario)
