@@ -1,10 +1,26 @@
-"""The client of a kvrouterd node. The names here and in `connectors` are the whole public API."""
+"""The client of a kvrouterd node. The public API is the names here, `distributed` and `connectors`."""
 
 from kvrouterd_client._cache import Cache
+from kvrouterd_client._capacity import Footprint
 from kvrouterd_client._client import Client
+from kvrouterd_client._group import Group
 from kvrouterd_client._hashing import page_hashes
-from kvrouterd_client._results import Result, Status
-from kvrouterd_client._transfer import Load, Transfer
+from kvrouterd_client._results import LookupResult, Result, Status, TakeResult
+from kvrouterd_client._transfer import Load, Store, Transfer
 from kvrouterd_client._version import __version__
 
-__all__ = ["Cache", "Client", "Load", "Result", "Status", "Transfer", "__version__", "page_hashes"]
+__all__ = [
+    "Cache",
+    "Client",
+    "Footprint",
+    "Group",
+    "Load",
+    "LookupResult",
+    "Result",
+    "Status",
+    "Store",
+    "TakeResult",
+    "Transfer",
+    "__version__",
+    "page_hashes",
+]

@@ -49,3 +49,8 @@ def check_slots(slots: Integers, slot_count: int, written: bool) -> None:
             raise IndexError(f"slot {slot} is out of range: the tensors have slots 0 to {slot_count - 1}")
     if written and (repeats := ordered[1:] == ordered[:-1]).any():
         raise ValueError(f"slot {ordered[repeats.argmax()]} is given for two pages of one load")
+
+
+def check_layer(layer: Any, layer_count: int) -> None:
+    if not isinstance(layer, Integral) or not 0 <= int(layer) < layer_count:
+        raise IndexError(f"layer {layer!r} is out of range: the cache has layers 0 to {layer_count - 1}")

@@ -1,20 +1,20 @@
 """An engine's registered tensors, and the operations on them."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from kvrouterd_client._arguments import check_slots, integers, seconds
-from kvrouterd_client._connection import Connection
-from kvrouterd_client._copying import CopyPlan
-from kvrouterd_client._identity import ShelfSpec
-from kvrouterd_client._layout import Layout
-from kvrouterd_client._leg import Leg
+from kvrouterd_client._arguments import check_slots, integer, integers, seconds, text
+from kvrouterd_client._capacity import Footprint, footprint
+from kvrouterd_client._handoff import Offering, Taking, Withdrawing
 from kvrouterd_client._loading import Loading
 from kvrouterd_client._looking import Looking
-from kvrouterd_client._results import Result
+from kvrouterd_client._operation import Scope
+from kvrouterd_client._record import MAX_METADATA_BYTES, Record
+from kvrouterd_client._results import LookupResult, Result, TakeResult
 from kvrouterd_client._storing import Storing
-from kvrouterd_client._transfer import Load, Transfer
-from kvrouterd_client._wire import check_hashes
+from kvrouterd_client._transfer import Load, Store, Transfer
+from kvrouterd_client._wire import MAX_REQUEST_PAGES, Integers, check_hashes
 
 DEFAULT_TIMEOUT_S = 5.0
 
@@ -23,31 +23,40 @@ class Cache:
     """Made by `Client.register`. Thread-safe.
 
     `hashes` names consecutive pages of one prompt, and `slots` gives each page's index along the tensors'
-    first axis. Misuse raises ValueError or IndexError at once. Any other failure is a short result.
+    first axis. If the cache was registered with `groups`, `slots` has one such list for each group, and that
+    of a windowed or snapshot group may leave out leading pages that it does not need.
+
+    Misuse raises ValueError or IndexError at once. Any other failure is a short result.
     """
 
-    def __init__(self, client: object, connection: Connection, spec: ShelfSpec, layout: Layout) -> None:
-        self._client, self._connection, self._spec, self._layout = client, connection, spec, layout
-        self._plan = CopyPlan(layout)
+    def __init__(self, scope: Scope, slots_by_group: bool) -> None:
+        self._scope, self._layout, self._slots_by_group = scope, scope.layout, slots_by_group
 
-    def store(self, hashes: Sequence[bytes], slots: Any, timeout: float = DEFAULT_TIMEOUT_S) -> Transfer:
-        """Copies the pages that the node lacks. The result counts the leading pages that it now holds."""
-        leg = self._leg(hashes, slots, written=False)
-        operation = Storing(self._connection, seconds("timeout", timeout), self._client, leg)
-        operation.start()
-        return Transfer(operation)
+    @property
+    def footprint(self) -> Footprint:
+        return footprint(self._layout)
 
-    def lookup(self, hashes: Sequence[bytes], timeout: float = DEFAULT_TIMEOUT_S) -> Result:
-        """Counts the leading pages that exist anywhere. It claims nothing, so a load may find fewer."""
+    def store(
+        self, hashes: Sequence[bytes], slots: Any, timeout: float = DEFAULT_TIMEOUT_S, layerwise: bool = False
+    ) -> Store:
+        """Copies the pages that the node lacks. The result counts the leading pages that it now holds.
+
+        With `layerwise`, each layer is copied only after `Store.layer_ready`.
+        """
+        hashes = check_hashes(hashes)
+        tokens = len(hashes) * self._layout.page_tokens
+        legs = self._layout.own_legs(hashes, self._slots(slots, tokens, written=False), tokens)
+        return Store(Storing(self._scope, seconds("timeout", timeout), legs, tokens, bool(layerwise)))
+
+    def lookup(self, hashes: Sequence[bytes], timeout: float = DEFAULT_TIMEOUT_S) -> LookupResult:
+        """Finds the longest prefix that exists anywhere. It claims nothing, so a load may find less."""
         return self.start_lookup(hashes, timeout).result()
 
-    def start_lookup(self, hashes: Sequence[bytes], timeout: float = DEFAULT_TIMEOUT_S) -> Transfer:
+    def start_lookup(
+        self, hashes: Sequence[bytes], timeout: float = DEFAULT_TIMEOUT_S
+    ) -> Transfer[LookupResult]:
         """`lookup`, without blocking."""
-        operation = Looking(
-            self._connection, seconds("timeout", timeout), self._client, self._spec, check_hashes(hashes)
-        )
-        operation.start()
-        return Transfer(operation)
+        return Transfer(Looking(self._scope, seconds("timeout", timeout), check_hashes(hashes)))
 
     def load(
         self,
@@ -62,25 +71,84 @@ class Cache:
         `keep` says whether fetched pages stay on this node; with None, they stay if that evicts nothing.
         `layerwise` delivers the first layers of every page first, for `Load.wait_layer`.
         """
-        if not self._layout.writable:
-            raise ValueError("cannot load into tensors that are read-only or broadcast")
         if keep not in (None, True, False):
             raise ValueError(f"keep must be True, False or None, not {keep!r}")
-        operation = Loading(
-            self._connection,
-            seconds("timeout", timeout),
-            self._client,
-            self._leg(hashes, slots, written=True),
-            len(self._layout.layers),
-            None if keep is None else bool(keep),
-            bool(layerwise),
-        )
-        operation.start()
-        return Load(operation)
+        hashes, keep = check_hashes(hashes), None if keep is None else bool(keep)
+        slots = self._slots(slots, len(hashes) * self._layout.page_tokens, written=True)
+        return Load(Loading(self._scope, seconds("timeout", timeout), hashes, slots, keep, bool(layerwise)))
 
-    def _leg(self, hashes: Sequence[bytes], slots: Any, written: bool) -> Leg:
-        hashes, slots = check_hashes(hashes), integers("slots", slots)
-        if len(hashes) != len(slots):
-            raise ValueError(f"got {len(hashes)} hashes but {len(slots)} slots")
-        check_slots(slots, self._layout.slots, written)
-        return Leg(self._spec, self._plan, hashes, slots, [band.start for band in self._layout.bands])
+    def offer(
+        self,
+        request_id: str,
+        slots: Any,
+        *,
+        tokens: int,
+        position: int | None = None,
+        metadata: bytes = b"",
+        metadata_version: int = 0,
+        ttl: float = 60.0,
+        timeout: float = DEFAULT_TIMEOUT_S,
+    ) -> Transfer[Result]:
+        """Hands over `tokens` tokens of KV, partial last page included, for a `take` with this id.
+
+        Once the transfer is done the slots are free, and the node holds the pages until they are taken,
+        withdrawn or `ttl` seconds old. `position` is where decoding resumes, by default `tokens`.
+        """
+        if not isinstance(metadata, bytes) or len(metadata) > MAX_METADATA_BYTES:
+            raise ValueError(f"metadata must be bytes, at most {MAX_METADATA_BYTES} of them")
+        tokens = integer("tokens", tokens, minimum=1)
+        record = Record(
+            offer_id=1 + secrets.randbits(63),
+            tokens=tokens,
+            position=tokens if position is None else integer("position", position, minimum=0),
+            metadata_version=integer("metadata_version", metadata_version, minimum=0),
+            metadata_hex=metadata.hex(),
+            identity=self._layout.identity,
+            shard_identity=self._layout.shard_identity,
+        )
+        timeout, ttl, slots = (
+            seconds("timeout", timeout),
+            seconds("ttl", ttl),
+            self._slots(slots, tokens, written=False),
+        )
+        return Transfer(Offering(self._scope, timeout, text("request_id", request_id), record, slots, ttl))
+
+    def take(
+        self, request_id: str, slots: Any, *, tokens: int, metadata_version: int = 0, timeout: float = 30.0
+    ) -> Transfer[TakeResult]:
+        """Fills the slots from an offer, waiting for it if need be. It is all or nothing.
+
+        If the offer differs in tokens, metadata version or layout, it is `invalid` and writes no slot.
+        """
+        tokens, version = (
+            integer("tokens", tokens, minimum=1),
+            integer("metadata_version", metadata_version, minimum=0),
+        )
+        timeout, slots = seconds("timeout", timeout), self._slots(slots, tokens, written=True)
+        return Transfer(Taking(self._scope, timeout, text("request_id", request_id), slots, tokens, version))
+
+    def withdraw(self, request_id: str, timeout: float = DEFAULT_TIMEOUT_S) -> Transfer[Result]:
+        """Frees what is on offer under this id, from either side. It is a miss if nothing is."""
+        return Transfer(Withdrawing(self._scope, seconds("timeout", timeout), text("request_id", request_id)))
+
+    def _slots(self, slots: Any, tokens: int, written: bool) -> list[Integers]:
+        layout, pages = self._layout, self._layout.pages_in(tokens)
+        if pages > MAX_REQUEST_PAGES:
+            raise ValueError(f"{pages} pages exceed the limit of {MAX_REQUEST_PAGES} for one request")
+        if not self._slots_by_group:
+            slots = [slots]
+        elif not hasattr(slots, "__len__") or len(slots) != len(layout.groups):
+            raise ValueError(f"slots must have one list for each of the {len(layout.groups)} groups")
+        checked = []
+        for index, (group, first_page) in enumerate(
+            zip(layout.groups, layout.first_pages(tokens), strict=True)
+        ):
+            name = f"slots of group {index}" if self._slots_by_group else "slots"
+            checked.append(integers(name, slots[index]))
+            if not pages - first_page <= len(checked[-1]) <= pages:
+                needed = f", which needs the last {pages - first_page}" if first_page else ""
+                raise ValueError(f"got {pages} pages but {len(checked[-1])} {name}{needed}")
+            check_slots(checked[-1], group.slots, written)
+            if written and not group.writable:
+                raise ValueError("cannot load into tensors that are read-only or broadcast")
+        return checked

@@ -10,9 +10,10 @@ from typing import Any
 from kvrouterd_client._arguments import integer, text
 from kvrouterd_client._cache import Cache
 from kvrouterd_client._connection import Connection
-from kvrouterd_client._identity import Shard, ShelfSpec, digest
+from kvrouterd_client._group import Group
 from kvrouterd_client._layout import Layout
-from kvrouterd_client._wire import MAX_SHARDS
+from kvrouterd_client._operation import Scope
+from kvrouterd_client._wire import DOMAINS, MAX_SHARDS
 
 DEFAULT_STATE_DIR = "/dev/shm/kvrouterd"
 SOCKET_NAME = "node.sock"
@@ -35,35 +36,38 @@ class Client:
         *,
         model: str,
         page_tokens: int,
-        layers: Sequence[Any],
+        layers: Sequence[Any] | None = None,
+        groups: Sequence[Group] | None = None,
         tenant: str = "",
         shard: tuple[int, int] = (0, 1),
+        domain: str = "target",
     ) -> Cache:
         """Names the tensors that hold an engine's KV.
 
         `model` must change whenever the weights do, as in "org/name@revision". Each entry of `layers` is a
-        tensor or a tuple of tensors, torch or numpy, with any strides, whose first axis is the slot.
-        `shard` is this rank's (index, count). Pages are shared only where all of this is equal.
+        tensor, or a tuple or dict of tensors, torch or numpy, with any strides, whose first axis is the slot.
+        `groups` takes the place of `layers` where they differ in kind, or declare how ranks divide them.
+        `shard` is this rank's (index, count). `domain` is "draft" for a speculative decoder's cache.
         """
         if not text("model", model):
             raise ValueError("model must not be empty")
-        layout, (rank, ranks) = Layout(layers), _check_shard(shard)
-        identity = {
-            "model": model,
-            "tenant": text("tenant", tenant),
-            "page_tokens": str(integer("page_tokens", page_tokens, minimum=1)),
-            "shards": str(ranks),
-            # Pipeline stages differ in depth, so a shard's own layout goes with the shard.
-            "layout": layout.describe() if ranks == 1 else "per shard",
-        }
-        layout_tag = 0 if ranks == 1 else int.from_bytes(digest(layout.describe())[:8], "little")
-        spec = ShelfSpec(identity, Shard(0, rank, ranks, layout_tag), layout.band_bytes)
+        if domain not in DOMAINS:
+            raise ValueError(f"domain must be one of {DOMAINS}, not {domain!r}")
+        if (layers is None) == (groups is None):
+            raise ValueError("give either layers or groups")
+        layout = Layout(
+            [Group(layers)] if layers is not None else groups or (),
+            {"model": model, "tenant": text("tenant", tenant), "domain": domain},
+            integer("page_tokens", page_tokens, minimum=1),
+            *_check_shard(shard),
+        )
         session = self._connection.session()
-        session.shelf(spec)
+        for spec in layout.specs:
+            session.shelf(spec)
         if not self._settled_once:
             session.settled.wait(_SETTLE_S)
             self._settled_once = True
-        return Cache(self, self._connection, spec, layout)
+        return Cache(Scope(self, self._connection, layout), slots_by_group=groups is not None)
 
     def close(self) -> None:
         """Cancels what is in flight. On return, nothing touches the tensors. Later operations miss."""

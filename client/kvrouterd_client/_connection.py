@@ -2,8 +2,9 @@
 
 import logging
 import os
+import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
 
 from kvrouterd_client._deadlines import Deadlines
@@ -19,7 +20,9 @@ class Connection:
     def __init__(self, socket_path: Path) -> None:
         self.deadlines = Deadlines()
         # Stores copy here, so that a large one does not hold up the session's loads.
-        self.copier = ThreadPoolExecutor(1, thread_name_prefix="kvrouterd-store")
+        # It is no executor, because those refuse work once the main thread has returned.
+        self.copies: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._copy, name="kvrouterd-store", daemon=True).start()
         self._socket_path = socket_path
         self._process_id = os.getpid()
         self._lock = threading.RLock()
@@ -41,8 +44,13 @@ class Connection:
                 self._closed = True
             self._session.close("the client is closed", Status.CANCELLED)
             self.deadlines.close()
-            self.copier.shutdown(wait=False)
+            self.copies.put(None)
         return self._session
+
+    def _copy(self) -> None:
+        while work := self.copies.get():
+            work()
+            del work  # It would keep its client alive until the next store.
 
     def _log_change(self, failure: str | None) -> None:
         if failure and not self._warned:

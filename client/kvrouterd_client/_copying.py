@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from kvrouterd_client._layout import Layout
+from kvrouterd_client._devices import DeviceStreams
+from kvrouterd_client._group import GroupLayout
 from kvrouterd_client._wire import Bytes, Integers, runs
 
 # Bytes that are checksummed and copied together, so that the second pass finds them in cache.
@@ -17,37 +18,59 @@ _STEP_BYTES = 1 << 20
 _PLAIN_COPY_BYTES = 16 << 10
 
 
+class Heads(NamedTuple):
+    """Which heads of a stored page go where in this rank's tensors."""
+
+    stored: int
+    first_in_page: int
+    first_in_tensor: int
+    copied: int
+
+
 @dataclass(frozen=True, eq=False)
 class _Span:
-    """Parts that one numpy call can copy. `tensor` is [slot, part, ...]."""
+    """Parts that one call can copy. `tensor` is [slot, part, ...]."""
 
     tensor: Any
     start_byte: int
     end_byte: int
+    word: np.dtype[Any]
+    stored_shape: tuple[int, ...]
+    heads: slice | None
 
     def in_pages(self, rows: Bytes) -> Any:
-        words = rows[:, self.start_byte : self.end_byte].view(self.tensor.dtype)
-        return words.reshape(len(rows), *self.tensor.shape[1:])
+        words = (
+            rows[:, self.start_byte : self.end_byte].view(self.word).reshape(len(rows), *self.stored_shape)
+        )
+        return words if self.heads is None else words[:, :, self.heads]
 
 
 class CopyPlan:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout  # Keeps the memory that the spans point into.
+    """Between one shelf and one group's tensors, whatever their strides, devices and share of the heads."""
+
+    def __init__(self, group: GroupLayout, streams: DeviceStreams, heads: Heads | None) -> None:
+        self.streams = streams
+        self._group = group  # Keeps the memory that the spans point into.
         self._spans = [
-            list(_spans([part.raw for layer in band for part in layout.layers[layer]]))
-            for band in layout.bands
+            list(_spans([part.raw for layer in band for part in group.layers[layer].values()], heads))
+            for band in group.bands
         ]
 
     def scatter(self, band: int, rows: Bytes, slots: Integers) -> None:
         index = _as_slice(slots)
         for span in self._spans[band]:
-            span.tensor[slots if index is None else index] = span.in_pages(rows)
+            if isinstance(span.tensor, np.ndarray):
+                span.tensor[slots if index is None else index] = span.in_pages(rows)
+            else:
+                self.streams.scatter(span.tensor, slots, span.in_pages(rows))
 
     def gather(self, band: int, rows: Bytes, slots: Integers) -> None:
         index = _as_slice(slots)
         for span in self._spans[band]:
             pages = span.in_pages(rows)
-            if index is None and span.end_byte - span.start_byte >= _PLAIN_COPY_BYTES:
+            if not isinstance(span.tensor, np.ndarray):
+                self.streams.gather(span.tensor, slots, pages)
+            elif index is None and span.end_byte - span.start_byte >= _PLAIN_COPY_BYTES:
                 for page, slot in enumerate(slots.tolist()):
                     pages[page] = span.tensor[slot]
             else:
@@ -72,26 +95,46 @@ def _as_slice(slots: Integers) -> slice | None:
     return slice(first, first + len(slots)) if consecutive else None
 
 
-def _spans(parts: Sequence[Any]) -> Iterator[_Span]:
+def _spans(parts: Sequence[Any], heads: Heads | None) -> Iterator[_Span]:
+    start_byte = 0
+    for tensor in _stacks(parts):
+        shape, in_page = tuple(tensor.shape[1:]), None
+        if heads:
+            shape, in_page = (
+                (shape[0], heads.stored, *shape[2:]),
+                slice(heads.first_in_page, heads.first_in_page + heads.copied),
+            )
+            tensor = tensor[:, :, heads.first_in_tensor : heads.first_in_tensor + heads.copied]
+        word = (
+            tensor.dtype
+            if isinstance(tensor, np.ndarray)
+            else np.dtype(str(tensor.dtype).removeprefix("torch."))
+        )
+        end_byte = start_byte + math.prod(shape) * word.itemsize
+        yield _Span(tensor, start_byte, end_byte, word, shape, in_page)
+        start_byte = end_byte
+
+
+def _stacks(parts: Sequence[Any]) -> Iterator[Any]:
     """Engines often cut their layers from one allocation. Evenly spaced parts are copied as one tensor."""
-    first = start_byte = 0
+    spacings = [*map(_spacing, parts, parts[1:]), None]
+    first = 0
     while first < len(parts):
-        head, count = parts[first], 1
-        spacing = _spacing(head, parts[first + 1]) if first + 1 < len(parts) else None
-        while (
-            spacing
-            and first + count < len(parts)
-            and _spacing(*parts[first + count - 1 : first + count + 1]) == spacing
-        ):
+        head, spacing, count = parts[first], spacings[first], 1
+        while spacing and spacings[first + count - 1] == spacing:
             count += 1
-        shape = (head.shape[0], count, *head.shape[1:])
-        tensor = as_strided(head, shape, (head.strides[0], spacing or 0, *head.strides[1:]))
-        end_byte = start_byte + math.prod(shape[1:]) * head.itemsize
-        yield _Span(tensor, start_byte, end_byte)
-        first, start_byte = first + count, end_byte
+        if spacing:
+            yield as_strided(
+                head, (len(head), count, *head.shape[1:]), (head.strides[0], spacing, *head.strides[1:])
+            )
+        else:
+            yield head[:, None]
+        first += count
 
 
 def _spacing(part: Any, following: Any) -> int | None:
+    if not (isinstance(part, np.ndarray) and isinstance(following, np.ndarray)):
+        return None
     if (part.shape, part.strides, part.dtype) != (following.shape, following.strides, following.dtype):
         return None
     spacing = int(following.ctypes.data - part.ctypes.data)

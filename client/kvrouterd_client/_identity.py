@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate, repeat
 from typing import NamedTuple
 
@@ -46,8 +46,7 @@ class ShelfSpec:
             raise ValueError(f"a page must have 1 to {MAX_BANDS} bands, none of them empty")
         if self.page_bytes >= 1 << 48:
             raise ValueError(f"a page of {self.page_bytes} bytes is larger than any pool")
-        if sum(len(name) + len(value) for name, value in self.identity.items()) > MAX_IDENTITY_BYTES:
-            raise ValueError(f"model, tenant and layout together exceed {MAX_IDENTITY_BYTES} characters")
+        check_identity(self.identity)
 
     @classmethod
     def from_message(cls, message: engine_pb2.Register) -> "ShelfSpec":
@@ -63,6 +62,10 @@ class ShelfSpec:
         return digest(self.identity)
 
     @cached_property
+    def family(self) -> bytes:
+        return family_of(self.identity)
+
+    @cached_property
     def id(self) -> bytes:
         return digest([self.namespace.hex(), self.shard, self.band_bytes])
 
@@ -76,7 +79,7 @@ class ShelfSpec:
         return (0, *accumulate(self.band_bytes))
 
     def router_keys(self, hashes: Sequence[bytes]) -> Digests:
-        return _digest_each(hashes, self.namespace)
+        return router_keys(hashes, self.namespace)
 
     def checksum_masks(self, hashes: Sequence[bytes]) -> Digests:
         """A checksum is its band's digest XOR this, so that intact bytes of another page fail too."""
@@ -93,20 +96,47 @@ def digest(value: object) -> bytes:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).digest()
 
 
+def check_identity(identity: Mapping[str, str]) -> None:
+    if sum(len(name) + len(value) for name, value in identity.items()) > MAX_IDENTITY_BYTES:
+        raise ValueError(f"model, tenant and layout together exceed {MAX_IDENTITY_BYTES} characters")
+
+
+def family_of(identity: Mapping[str, str]) -> bytes:
+    """Equal for namespaces that were probably meant to share pages."""
+    return digest([identity.get(field) for field in ("model", "tenant", "domain")])
+
+
+def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    fields = sorted(field for field in {*ours, *theirs} if ours.get(field) != theirs.get(field))
+    return "; ".join(
+        f"{field[:80]} is {ours.get(field, 'unset')[:80]} here but {theirs.get(field, 'unset')[:80]} there"
+        for field in fields[:4]
+    )
+
+
+def router_keys(hashes: Sequence[bytes], namespace: bytes) -> Digests:
+    return _digest_each(hashes, namespace)
+
+
 def _digest_each(hashes: Sequence[bytes], seed: bytes) -> Digests:
     seeds = repeat(int.from_bytes(seed[:8], "little"))
     return np.fromiter(map(xxh3_64_intdigest, hashes, seeds), np.uint64, len(hashes))
 
 
-def whole_pages(present: Mapping[Shard, Flags], own: Shard, pages: int) -> Flags:
-    """Which pages exist in the shard `own` and in all of its siblings."""
-    if own not in present:
-        return np.zeros(pages, np.bool_)
-    if own.ranks == 1:
-        return present[own]
-    by_rank = np.zeros((own.ranks, pages), np.bool_)
+def whole_pages(present: Mapping[Shard, Flags], own: Shard) -> dict[int, Flags]:
+    """For each number of shards that `own`'s group is stored in, the pages that exist in all of them."""
+    by_rank: dict[int, dict[int, Flags]] = {}
     for shard, flags in present.items():
-        if (shard.group, shard.ranks) == (own.group, own.ranks):
-            by_rank[shard.rank] |= flags
-    whole: Flags = present[own] & by_rank.all(axis=0)
-    return whole
+        other_layout = shard[:3] == own[:3] and shard != own
+        if shard.group == own.group and not other_layout:
+            ranks = by_rank.setdefault(shard.ranks, {})
+            ranks[shard.rank] = ranks[shard.rank] | flags if shard.rank in ranks else flags
+    return {
+        count: reduce(np.logical_and, ranks.values())
+        for count, ranks in by_rank.items()
+        if len(ranks) == count
+    }
+
+
+def any_of(flags: Iterable[Flags], pages: int) -> Flags:
+    return reduce(np.logical_or, flags, np.zeros(pages, np.bool_))

@@ -1,49 +1,190 @@
-"""How an engine's tensors make up a page: layer after layer, part after part, each in C order."""
+"""A registration's groups as shelves, and a request as legs: one for each shelf that it touches."""
 
-from collections.abc import Sequence
-from itertools import accumulate, groupby
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from kvrouterd_client._tensors import Tensor, adopt
-from kvrouterd_client._wire import MAX_BANDS
+import numpy as np
+
+from kvrouterd_client._copying import CopyPlan, Heads
+from kvrouterd_client._devices import DeviceStreams
+from kvrouterd_client._group import Group, GroupLayout
+from kvrouterd_client._identity import Shard, ShelfSpec, any_of, digest, whole_pages
+from kvrouterd_client._wire import Flags, Integers, leading_true, runs
+
+MAX_GROUPS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Leg:
+    """Consecutive pages of a request, from one shelf to their slots or back."""
+
+    group: GroupLayout
+    spec: ShelfSpec
+    plan: CopyPlan
+    first_page: int
+    hashes: list[bytes]
+    slots: Integers
 
 
 class Layout:
-    def __init__(self, layers: Any) -> None:
-        if not isinstance(layers, list | tuple) or not layers:
-            raise ValueError("layers must be a list with one tensor, or tuple of tensors, for each layer")
-        self.layers = [_adopt_layer(index, layer) for index, layer in enumerate(layers)]
-        self.slots = self.layers[0][0].slots
-        for index, layer in enumerate(self.layers):
-            for part in layer:
-                if part.slots != self.slots:
-                    raise ValueError(f"layer {index} has {part.slots} slots, but layer 0 has {self.slots}")
-        layer_bytes = [sum(part.page_bytes for part in layer) for layer in self.layers]
-        self.bands = _cut_bands(layer_bytes)
-        self.band_bytes = tuple(sum(layer_bytes[layer] for layer in band) for band in self.bands)
-        self.writable = all(part.writable for layer in self.layers for part in layer)
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        names: Mapping[str, str],
+        page_tokens: int,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        if (
+            not isinstance(groups, list | tuple)
+            or not 1 <= len(groups) <= MAX_GROUPS
+            or not all(isinstance(group, Group) for group in groups)
+        ):
+            raise ValueError(f"groups must be a list of 1 to {MAX_GROUPS} Group objects")
+        self.page_tokens, self.rank, self.ranks = page_tokens, rank, ranks
+        self.groups: list[GroupLayout] = []
+        self.layer_count = 0
+        for group in groups:
+            self.groups.append(GroupLayout(group, self.layer_count, rank, ranks))
+            self.layer_count = max(self.layer_count, max(self.groups[-1].layers) + 1)
+        self.identity = {**names, "page_tokens": str(page_tokens), "groups": str(len(groups))}
+        # Pipeline stages differ in depth, so an opaque shard's layers go with the shard, not the namespace.
+        self.shard_identity: dict[str, str] = {}
+        for index, group in enumerate(self.groups):
+            per_shard = group.is_opaque and ranks > 1
+            self.identity |= _in_group(index, group.describe_kind())
+            (self.shard_identity if per_shard else self.identity).update(
+                _in_group(index, group.describe_layers())
+            )
+            if group.is_opaque:
+                self.identity["shards"] = str(ranks)
+        self.streams = DeviceStreams(
+            part for group in self.groups for layer in group.layers.values() for part in layer.values()
+        )
+        self._sources: dict[tuple[int, int], list[tuple[ShelfSpec, CopyPlan]]] = {}
+        self.specs = [self.sources(index, group.shards)[0][0] for index, group in enumerate(self.groups)]
 
-    def describe(self) -> str:
-        """The logical layout, such as `30 x (float32[3,64,64], float32[3,64,64])`."""
-        layers = (", ".join(_describe_part(part) for part in layer) for layer in self.layers)
-        return "; ".join(f"{len(list(equal))} x ({layer})" for layer, equal in groupby(layers))
+    @cached_property
+    def keeps_every_page(self) -> bool:
+        return all(group.keeps_every_page for group in self.groups)
+
+    @cached_property
+    def needs_survey(self) -> bool:
+        """Whether a load must know what exists before it can choose what to ask for."""
+        return not self.keeps_every_page or any(group.has_heads for group in self.groups)
+
+    def pages_in(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def first_pages(self, tokens: int) -> list[int]:
+        return [int(group.first_page(tokens, self.page_tokens)) for group in self.groups]
+
+    def sources(self, index: int, shards: int) -> list[tuple[ShelfSpec, CopyPlan]]:
+        """The shelves that hold this rank's part of a group, if that was stored in `shards` shards."""
+        if (index, shards) not in self._sources:
+            self._sources[index, shards] = list(self._find_sources(index, shards))
+        return self._sources[index, shards]
+
+    def legs(
+        self, index: int, shards: int, pages: range, hashes: Callable[[Shard], list[bytes]], slots: Integers
+    ) -> list[Leg]:
+        """`hashes` gives a shard's hashes from page 0. `slots` ends with the last of those pages."""
+        legs = []
+        for spec, plan in self.sources(index, shards):
+            named = hashes(spec.shard)
+            unslotted = len(named) - len(slots)
+            leg_slots = slots[pages.start - unslotted : pages.stop - unslotted]
+            legs.append(
+                Leg(self.groups[index], spec, plan, pages.start, named[pages.start : pages.stop], leg_slots)
+            )
+        return legs
+
+    def own_legs(self, hashes: list[bytes], slots: Sequence[Integers], tokens: int) -> list[Leg]:
+        """The legs of this rank's own shelves: for each group, the pages needed after `tokens` tokens."""
+        return [
+            leg
+            for index, first_page in enumerate(self.first_pages(tokens))
+            for leg in self.legs(
+                index,
+                self.groups[index].shards,
+                range(first_page, len(hashes)),
+                lambda _: hashes,
+                slots[index],
+            )
+        ]
+
+    def counted_pages(self, tokens: int, progress: Iterator[tuple[Leg, int]]) -> int:
+        """The usable prefix, given how many pages of each leg are done."""
+        pages = self.pages_in(tokens)
+        reached = min(
+            (leg.first_page + done for leg, done in progress if done < len(leg.hashes)), default=pages
+        )
+        # A shorter prefix would need pages from before the windows that were moved.
+        return reached if reached == pages or not any(self.first_pages(tokens)) else 0
+
+    def _find_sources(self, index: int, shards: int) -> Iterator[tuple[ShelfSpec, CopyPlan]]:
+        group = self.groups[index]
+        if not group.has_heads:
+            tag = int.from_bytes(digest(self.shard_identity)[:8], "little") if shards > 1 else 0
+            shard = Shard(index, group.shard, shards, tag)
+            yield ShelfSpec(self.identity, shard, group.band_bytes), CopyPlan(group, self.streams, None)
+            return
+        stored, ours = (
+            group.kv_heads // shards,
+            range(group.shard * group.heads, (group.shard + 1) * group.heads),
+        )
+        band_bytes = tuple(size // group.heads * stored for size in group.band_bytes)
+        for source in range(ours[0] // stored, ours[-1] // stored + 1):
+            start, stop = max(ours.start, source * stored), min(ours.stop, (source + 1) * stored)
+            heads = Heads(stored, start - source * stored, start - ours.start, stop - start)
+            yield (
+                ShelfSpec(self.identity, Shard(index, source, shards), band_bytes),
+                CopyPlan(group, self.streams, heads),
+            )
 
 
-def _describe_part(part: Tensor) -> str:
-    return f"{part.dtype}[{','.join(map(str, part.page_shape))}]"
+class Availability:
+    """What a survey found of one request, in the terms of one layout."""
+
+    def __init__(self, layout: Layout, present: Mapping[Shard, Flags], pages: int) -> None:
+        self._layout, self._pages = layout, pages
+        self.by_shards = [
+            {
+                shards: flags
+                for shards, flags in whole_pages(present, spec.shard).items()
+                if shards == group.shards or (group.has_heads and not group.kv_heads % shards)
+            }
+            for group, spec in zip(layout.groups, layout.specs, strict=True)
+        ]
+
+    def prefixes(self) -> Sequence[int]:
+        """Every length, in pages, that is usable in all groups. Ascending."""
+        layout, found = self._layout, [any_of(flags.values(), self._pages) for flags in self.by_shards]
+        if layout.keeps_every_page:
+            return range(1, min(map(leading_true, found)) + 1)
+        lengths = np.arange(1, self._pages + 1)
+        usable = np.ones(self._pages, np.bool_)
+        for group, flags in zip(layout.groups, found, strict=True):
+            missing_before = np.concatenate([[0], np.cumsum(~flags)])
+            usable &= (
+                missing_before[lengths]
+                == missing_before[group.first_page(lengths * layout.page_tokens, layout.page_tokens)]
+            )
+        return tuple(lengths[usable].tolist())
+
+    def legs(self, hashes: list[bytes], slots: Sequence[Integers], pages: int) -> list[Leg]:
+        """The legs of a usable prefix. A page comes in this rank's own sharding where it can."""
+        layout, legs = self._layout, []
+        for index, first_page in enumerate(layout.first_pages(pages * layout.page_tokens)):
+            chosen, own = np.zeros(self._pages, np.int64), layout.groups[index].shards
+            for shards in sorted(self.by_shards[index], key=lambda shards: (shards == own, shards)):
+                chosen[self.by_shards[index][shards]] = shards
+            for start, stop in runs(chosen[first_page:pages], 0):
+                run = range(first_page + start, first_page + stop)
+                legs += layout.legs(index, int(chosen[run.start]), run, lambda _: hashes, slots[index])
+        return legs
 
 
-def _adopt_layer(index: int, layer: Any) -> list[Tensor]:
-    if not isinstance(layer, list | tuple):
-        return [adopt(f"layer {index}", layer)]
-    if not layer:
-        raise ValueError(f"layer {index} has no tensors")
-    return [adopt(f"part {number} of layer {index}", part) for number, part in enumerate(layer)]
-
-
-def _cut_bands(layer_bytes: Sequence[int]) -> list[range]:
-    """Band k takes the layers that end within the first k + 1 eighths of the page."""
-    page_bytes = sum(layer_bytes)
-    eighths = [(end * MAX_BANDS - 1) // page_bytes for end in accumulate(layer_bytes)]
-    ends = list(accumulate(len(list(band)) for _, band in groupby(eighths)))
-    return list(map(range, [0, *ends], ends))
+def _in_group(index: int, fields: dict[str, str]) -> dict[str, str]:
+    return {f"group {index} {name}": value for name, value in fields.items()}

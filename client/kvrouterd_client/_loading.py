@@ -1,179 +1,137 @@
-"""A load in the client: checks each chunk in the pool, copies it into the slots, and releases it."""
+"""A load in the client: chooses its legs, and counts the pages that all of them have delivered."""
 
 import threading
-from bisect import bisect_right
-from collections.abc import Callable
-from functools import partial
-from numbers import Integral
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from kvrouterd_client._connection import Connection
-from kvrouterd_client._copying import steps
-from kvrouterd_client._identity import band_digests
-from kvrouterd_client._leg import Leg
-from kvrouterd_client._operation import Operation
-from kvrouterd_client._proto import engine_pb2
-from kvrouterd_client._results import WIRE_STATUS, Result, Status, status_from_wire
-from kvrouterd_client._wire import join_hashes, unpack_digests, unpack_integers
-
-# Each corrupt page, or lapsed claim, costs one. The next attempt asks another source.
-_MAX_ATTEMPTS = 4
+from kvrouterd_client._arguments import check_layer
+from kvrouterd_client._delivery import Delivery
+from kvrouterd_client._layout import Leg
+from kvrouterd_client._looking import Survey
+from kvrouterd_client._operation import Operation, Scope
+from kvrouterd_client._results import Result, Status
+from kvrouterd_client._wire import Integers
 
 
-class Loading(Operation):
+class Deliveries:
+    """Legs that load side by side. `on_progress` runs whenever one of them settles a band or ends."""
+
     def __init__(
         self,
-        connection: Connection,
+        operation: Operation[Any],
+        legs: list[Leg],
+        keep: bool | None,
+        layerwise: bool,
+        on_progress: Callable[[], None],
+    ) -> None:
+        ranks = operation.layout.ranks
+        self.each = [
+            # Ranks that share a shard seldom ask at once, and only a kept copy spares a second fetch.
+            Delivery(
+                operation,
+                leg,
+                True if keep is None and leg.spec.shard.ranks < ranks else keep,
+                layerwise,
+                on_progress,
+            )
+            for leg in legs
+        ]
+
+    def ask(self) -> None:
+        for delivery in self.each:
+            delivery.ask()
+
+    def finish(self, status: Status, detail: str) -> None:
+        for delivery in self.each:
+            delivery.finish(status, detail)
+
+    @property
+    def outcome(self) -> tuple[Status, str] | None:
+        """None while any leg is running. Then that of the leg which stopped at the earliest page."""
+        if not all(delivery.outcome for delivery in self.each):
+            return None
+        short = [delivery for delivery in self.each if delivery.outcome != (Status.OK, "")]
+        if not short:
+            return Status.OK, ""
+        return min(short, key=lambda delivery: delivery.leg.first_page + delivery.valid_pages[-1]).outcome
+
+    def settled_through(self, layer: int) -> bool:
+        return all(
+            delivery.settled_bands >= delivery.leg.group.bands_begun_by(layer) for delivery in self.each
+        )
+
+    def valid_through(self, layer: int) -> Iterator[tuple[Leg, int]]:
+        for delivery in self.each:
+            if bands := delivery.leg.group.bands_begun_by(layer):
+                yield delivery.leg, delivery.valid_pages[bands - 1]
+
+
+class Loading(Operation[Result]):
+    def __init__(
+        self,
+        scope: Scope,
         timeout_s: float,
-        owner: object,
-        leg: Leg,
-        layers: int,
+        hashes: list[bytes],
+        slots: Sequence[Integers],
         keep: bool | None,
         layerwise: bool,
     ) -> None:
-        super().__init__(connection, timeout_s, owner)
-        self.keep, self.layerwise = keep, layerwise
-        self._layers = layers
-        self._delivery = _Delivery(self, leg, self._on_progress)
+        super().__init__(scope, timeout_s)
+        self._hashes, self._slots, self._keep, self._layerwise = hashes, slots, keep, layerwise
+        self._deliveries: Deliveries | None = None
+        # The prefix that the legs cover, and the outcome if they all arrive.
+        self._tokens = 0
+        self._at_best = Status.OK, ""
         self._progressed = threading.Condition()
 
     def wait_layer(self, layer: int) -> int:
-        if not isinstance(layer, Integral) or not 0 <= layer < self._layers:
-            raise IndexError(f"layer {layer!r} is out of range: the cache has layers 0 to {self._layers - 1}")
-        band = bisect_right(self._delivery.leg.first_layers, layer) - 1
+        check_layer(layer, self.layout.layer_count)
         with self._progressed:
-            self._progressed.wait_for(lambda: self._delivery.settled_bands > band)
-        return self._delivery.valid_pages[band]
+            self._progressed.wait_for(lambda: self._deliveries and self._deliveries.settled_through(layer))
+        return self._pages_through(layer)
 
     def _begin(self) -> None:
-        self._delivery.ask()
+        if self.layout.needs_survey:
+            survey = Survey(self, self.layout, self._hashes)
+            survey.ask(lambda: self._choose_prefix(survey))
+        else:
+            tokens = len(self._hashes) * self.layout.page_tokens
+            self._deliver(tokens, self.layout.own_legs(self._hashes, self._slots, tokens))
+
+    def _choose_prefix(self, survey: Survey) -> None:
+        layout, availability = self.layout, survey.availability()
+        prefixes = availability.prefixes()
+        pages = prefixes[-1] if prefixes else 0
+        first_pages = zip(layout.first_pages(pages * layout.page_tokens), self._slots, strict=True)
+        # A shorter prefix has earlier windows, which the caller may have given no slots for.
+        if any(first_page < len(self._hashes) - len(slots) for first_page, slots in first_pages):
+            pages = 0
+        self._at_best = survey.outcome(pages)
+        self._deliver(pages * layout.page_tokens, availability.legs(self._hashes, self._slots, pages))
+
+    def _deliver(self, tokens: int, legs: list[Leg]) -> None:
+        self._tokens = tokens
+        self._deliveries = Deliveries(self, legs, self._keep, self._layerwise, self._on_progress)
+        self._deliveries.ask()
+        if not legs:
+            self._on_progress()
 
     def _on_progress(self) -> None:
         with self._progressed:
             self._progressed.notify_all()
-        if self._delivery.outcome and not self._stopped:
-            self.stop(*self._delivery.outcome)
+        if self._deliveries and (outcome := self._deliveries.outcome):
+            self.stop(*(self._at_best if outcome[0] is Status.OK else outcome))
+
+    def _pages_through(self, layer: int) -> int:
+        assert self._deliveries
+        return self.layout.counted_pages(self._tokens, self._deliveries.valid_through(layer))
 
     def _conclude(self, status: Status, detail: str) -> Result:
-        self._delivery.finish(status, detail)
-        assert self._delivery.outcome
-        status, detail = self._delivery.outcome
-        return Result(pages=self._delivery.valid_pages[-1], status=status, detail=detail)
-
-
-class _Delivery:
-    """One leg's progress. A band is settled once its count of valid pages can no longer change."""
-
-    def __init__(self, load: Loading, leg: Leg, on_progress: Callable[[], None]) -> None:
-        self.leg = leg
-        self.valid_pages = [0] * len(leg.spec.band_bytes)
-        self.settled_bands = 0
-        self.outcome: tuple[Status, str] | None = None
-        self._load, self._on_progress = load, on_progress
-        self._operation_id: int | None = None
-        self._attempts = self._first_page = 0
-        self._avoid: list[int] = []
-        self._corrupt_page: int | None = None
-
-    def ask(self) -> None:
-        load = self._load
-        self._attempts += 1
-        self._first_page = self.valid_pages[-1]
-        request = engine_pb2.Load(
-            shelf=load.session.shelf(self.leg.spec),
-            hashes=join_hashes(self.leg.hashes[self._first_page :]),
-            timeout_ms=load.remaining_ms,
-            layerwise=load.layerwise,
-            avoid=self._avoid,
-        )
-        if load.keep is not None:
-            request.keep = load.keep
-        self._operation_id = load.session.new_id()
-        load.session.open(self._operation_id, partial(load.step, self._on_event), load=request)
-
-    def finish(self, status: Status, detail: str) -> None:
-        if self.outcome:
-            return
-        if self.valid_pages[-1] == len(self.leg.hashes):
+        if self._deliveries is None:
+            self._deliver(0, [])
+        assert self._deliveries
+        self._deliveries.finish(status, detail)
+        pages = self._pages_through(self.layout.layer_count - 1)
+        if pages and pages == len(self._hashes):
             status, detail = Status.OK, ""
-        elif self.valid_pages[-1] == self._corrupt_page and status is not Status.CANCELLED:
-            status, detail = Status.CORRUPT, f"page {self._corrupt_page} did not match its checksum"
-        elif status is Status.OK:
-            status, detail = Status.MISS, f"an earlier band lacked page {self.valid_pages[-1]}"
-        self._close_attempt(Status.MISS if status is Status.CORRUPT else status)
-        self.outcome = status, detail
-        self.settled_bands = len(self.valid_pages)
-        self._on_progress()
-
-    def _on_event(self, event: engine_pb2.Event) -> None:
-        if event.HasField("end"):
-            self.finish(status_from_wire(event.end.status), event.end.detail)
-        else:
-            self._on_chunk(event.chunk)
-
-    def _on_chunk(self, chunk: engine_pb2.Chunk) -> None:
-        session, band = self._load.session, chunk.first_band
-        if band > self.settled_bands:
-            self.settled_bands = band
-            self._on_progress()
-        # A later attempt repeats bands and pages that the engine may be reading by now.
-        first_page = self._first_page + chunk.first_page
-        limit = self.valid_pages[band - 1] if band else len(self.leg.hashes)
-        start, stop = self.valid_pages[band], min(first_page + len(chunk.offsets) // 8, limit)
-        if band == self.settled_bands and first_page <= start < stop:
-            intact_stop = start + self._copy(chunk, start - first_page, start, stop)
-            if session.pool.generation != chunk.generation:
-                return self._try_again(Status.UNAVAILABLE, "the node took its pages back during the copy")
-            self.valid_pages[band : band + chunk.bands] = [intact_stop] * chunk.bands
-            if intact_stop < stop:
-                self._corrupt_page = intact_stop
-                self._avoid += [chunk.source] if chunk.source else []
-                return self._try_again(Status.CORRUPT, "")
-            if self.valid_pages[-1] == len(self.leg.hashes):
-                return self.finish(Status.OK, "")
-            if stop == limit:
-                self.settled_bands = band + chunk.bands
-                self._on_progress()
-        assert self._operation_id
-        return session.send(self._operation_id, release=engine_pb2.Release())
-
-    def _copy(self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int) -> int:
-        """Copies the leg's pages from `start` to `stop`, and returns how many leading ones were intact."""
-        leg, pool, band_starts = self.leg, self._load.session.pool, self.leg.spec.band_starts
-        bands = range(chunk.first_band, chunk.first_band + chunk.bands)
-        taken = slice(skipped_pages, skipped_pages + stop - start)
-        checksums = unpack_digests(chunk.checksums).reshape(-1, chunk.bands)[taken]
-        masks = leg.spec.checksum_masks(leg.hashes[start:stop])[:, bands.start : bands.stop]
-        digests_by_band = (checksums ^ masks).T.tolist()
-        slots, intact_pages, origin = leg.slots[start:stop], stop - start, band_starts[bands.start]
-        row_bytes = band_starts[bands.stop] - origin
-        for first, last, pages in steps(
-            pool.pages, unpack_integers(chunk.offsets)[taken], row_bytes, chunk.bands
-        ):
-            for band, expected in zip(bands, digests_by_band, strict=True):
-                rows = pages[: last - first, band_starts[band] - origin : band_starts[band + 1] - origin]
-                if pool.verify_checksums and (found := band_digests(rows)) != expected[first:last]:
-                    intact_pages = last = next(
-                        page for page in range(first, last) if found[page - first] != expected[page]
-                    )
-                    rows = rows[: last - first]
-                if last > first:
-                    leg.plan.scatter(band, rows, slots[first:last])
-            if intact_pages == last:
-                break
-        return intact_pages
-
-    def _try_again(self, status: Status, detail: str) -> None:
-        self._close_attempt(status)
-        if self._attempts < _MAX_ATTEMPTS:
-            self.ask()
-        else:
-            self.finish(status, detail or f"page {self._corrupt_page} did not match its checksum")
-
-    def _close_attempt(self, status: Status) -> None:
-        if self._operation_id is not None:
-            finish = engine_pb2.Finish(status=WIRE_STATUS[status])
-            if status is Status.CORRUPT and self._corrupt_page is not None:
-                finish.corrupt_page = self._corrupt_page - self._first_page
-            self._load.session.send(self._operation_id, finish=finish)
-            self._load.session.forget(self._operation_id)
-            self._operation_id = None
+        return Result(pages=pages, status=status, detail=detail)

@@ -1,48 +1,87 @@
-"""A lookup in the client."""
+"""Asking the node which pages exist."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from kvrouterd_client._connection import Connection
-from kvrouterd_client._identity import Shard, ShelfSpec, whole_pages
-from kvrouterd_client._operation import Operation
-from kvrouterd_client._proto import engine_pb2
-from kvrouterd_client._results import Result, Status, status_from_wire
-from kvrouterd_client._wire import join_hashes, leading_true
+from kvrouterd_client._identity import Shard
+from kvrouterd_client._layout import Availability, Layout
+from kvrouterd_client._operation import Operation, Scope
+from kvrouterd_client._proto import common_pb2, engine_pb2
+from kvrouterd_client._results import LookupResult, Status, status_from_wire
+from kvrouterd_client._wire import Flags, join_hashes
 
 
-class Looking(Operation):
-    def __init__(
-        self, connection: Connection, timeout_s: float, owner: object, spec: ShelfSpec, hashes: list[bytes]
-    ) -> None:
-        super().__init__(connection, timeout_s, owner)
-        self._spec, self._hashes = spec, hashes
-        self._operation_id = self._pages = 0
+class Survey:
+    """One Lookup command, as a stage of any operation. `on_answer` runs once the fields are set."""
+
+    def __init__(self, operation: Operation[Any], layout: Layout, hashes: list[bytes]) -> None:
+        self.present: dict[Shard, Flags] = {}
+        self._operation, self._layout, self._hashes = operation, layout, hashes
+        self._answer = engine_pb2.Coverage()
+        self._waiting_id: int | None = None
+
+    def ask(self, on_answer: Callable[[], None], wait: bool = False) -> None:
+        operation, layout = self._operation, self._layout
+
+        def on_event(event: engine_pb2.Event) -> None:
+            self._waiting_id = None
+            if event.HasField("end"):
+                operation.stop(status_from_wire(event.end.status), event.end.detail)
+                return
+            self._answer = event.coverage
+            for entry in event.coverage.shards:
+                self.present[Shard.from_message(entry.shard)] = np.frombuffer(entry.present, np.bool_)
+            on_answer()
+
+        request = engine_pb2.Lookup(
+            shelves=map(operation.session.shelf, layout.specs),
+            hashes=join_hashes(self._hashes),
+            timeout_ms=operation.remaining_ms,
+            first_pages=layout.first_pages(len(self._hashes) * layout.page_tokens),
+            wait=wait,
+        )
+        operation_id = operation.listen(on_event)
+        self._waiting_id = operation_id if wait else None
+        operation.session.send(operation_id, lookup=request)
+
+    def abandon(self) -> None:
+        if self._waiting_id:
+            self._operation.session.send(
+                self._waiting_id, finish=engine_pb2.Finish(status=common_pb2.STATUS_CANCELLED)
+            )
+
+    def availability(self) -> Availability:
+        return Availability(self._layout, self.present, len(self._hashes))
+
+    def outcome(self, usable_pages: int) -> tuple[Status, str]:
+        if usable_pages == len(self._hashes):
+            return Status.OK, ""
+        if self._answer.router_error:
+            return Status.UNAVAILABLE, self._answer.router_error
+        return (
+            Status.MISS,
+            self._answer.difference or f"no longer prefix than {usable_pages} pages is held in full",
+        )
+
+
+class Looking(Operation[LookupResult]):
+    def __init__(self, scope: Scope, timeout_s: float, hashes: list[bytes]) -> None:
+        super().__init__(scope, timeout_s)
+        self._survey = Survey(self, scope.layout, hashes)
+        self._prefixes: Sequence[int] = ()
 
     def _begin(self) -> None:
-        request = engine_pb2.Lookup(
-            shelves=[self.session.shelf(self._spec)],
-            hashes=join_hashes(self._hashes),
-            timeout_ms=self.remaining_ms,
-        )
-        self._operation_id = self.session.new_id()
-        self.session.open(self._operation_id, partial(self.step, self._on_event), lookup=request)
+        self._survey.ask(self._on_answer)
 
-    def _on_event(self, event: engine_pb2.Event) -> None:
-        if event.HasField("end"):
-            return self.stop(status_from_wire(event.end.status), event.end.detail)
-        present = {
-            Shard.from_message(entry.shard): np.frombuffer(entry.present, np.bool_)
-            for entry in event.coverage.shards
-        }
-        self._pages = leading_true(whole_pages(present, self._spec.shard, len(self._hashes)))
-        if self._pages == len(self._hashes):
-            return self.stop(Status.OK)
-        if event.coverage.router_error:
-            return self.stop(Status.UNAVAILABLE, event.coverage.router_error)
-        return self.stop(Status.MISS, f"no node holds all of page {self._pages}")
+    def _on_answer(self) -> None:
+        self._prefixes = self._survey.availability().prefixes()
+        self.stop(*self._survey.outcome(self._pages))
 
-    def _conclude(self, status: Status, detail: str) -> Result:
-        self.session.forget(self._operation_id)
-        return Result(pages=self._pages, status=status, detail=detail)
+    @property
+    def _pages(self) -> int:
+        return self._prefixes[-1] if self._prefixes else 0
+
+    def _conclude(self, status: Status, detail: str) -> LookupResult:
+        return LookupResult(pages=self._pages, status=status, detail=detail, prefixes=self._prefixes)

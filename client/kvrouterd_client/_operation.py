@@ -6,33 +6,50 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
 
 from kvrouterd_client._connection import Connection
+from kvrouterd_client._layout import Layout
 from kvrouterd_client._results import Result, Status
-from kvrouterd_client._session import Session
+from kvrouterd_client._session import Handler, Session
 
 log = logging.getLogger("kvrouterd_client")
 
 
-class Operation(ABC):
+Outcome = TypeVar("Outcome", bound=Result)
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """What the operations of one registration share."""
+
+    client: object  # Held so that it stays open.
+    connection: Connection
+    layout: Layout
+
+
+class Operation(ABC, Generic[Outcome]):
     """All work happens inside `step`. Any thread may call `stop`, which takes effect between steps."""
 
     session: Session
 
-    def __init__(self, connection: Connection, timeout_s: float, owner: object) -> None:
-        self.future: Future[Result] = Future()
+    def __init__(self, scope: Scope, timeout_s: float) -> None:
+        self.future: Future[Outcome] = Future()
         # A running future cannot be cancelled from outside, which would report an end too early.
         self.future.set_running_or_notify_cancel()
-        self._connection = connection
-        self._owner = owner  # Keeps the client open.
+        self._scope, self._connection, self.layout = scope, scope.connection, scope.layout
         self._timeout_s = timeout_s
         self._deadline_s = time.monotonic() + timeout_s
         self._lock = threading.RLock()
         self._steps_running = 0
+        self._ids: list[int] = []
         self._stopped: tuple[Status, str] | None = None
 
     def start(self) -> None:
         self.session = self._connection.session()
+        self.layout.streams.follow_engine()
         self.step(self._admit)
 
     def step(self, work: Callable[..., None], *arguments: object) -> None:
@@ -61,6 +78,16 @@ class Operation(ABC):
                 return
         self._end()
 
+    def listen(self, handler: Handler) -> int:
+        """Returns a new id for commands. Its events reach `handler`, each as a step, until the end."""
+        operation_id = self.session.listen(partial(self.step, handler))
+        self._ids.append(operation_id)
+        return operation_id
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        if not self._stopped:
+            self._connection.copies.put(partial(self.step, work))
+
     @property
     def remaining_ms(self) -> int:
         return max(0, round(1000 * (self._deadline_s - time.monotonic())))
@@ -70,7 +97,7 @@ class Operation(ABC):
         """Sends the first commands."""
 
     @abstractmethod
-    def _conclude(self, status: Status, detail: str) -> Result:
+    def _conclude(self, status: Status, detail: str) -> Outcome:
         """Closes what is still open on the node. Called once, with no step running."""
 
     def _admit(self) -> None:
@@ -86,6 +113,8 @@ class Operation(ABC):
     def _end(self) -> None:
         assert self._stopped
         result = self._conclude(*self._stopped)
+        for operation_id in self._ids:
+            self.session.forget(operation_id)
         self._connection.deadlines.discard(self._expire)
         self.session.dismiss(self)
         self.future.set_result(result)

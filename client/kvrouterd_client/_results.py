@@ -1,5 +1,6 @@
 """How an operation ended."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -16,6 +17,7 @@ class Status(str, Enum):
     UNAVAILABLE = "unavailable"
     FULL = "full"
     CORRUPT = "corrupt"
+    INVALID = "invalid"
 
     def __str__(self) -> str:
         return self.value
@@ -29,6 +31,23 @@ class Result:
     """`ok` if that is all of them, and otherwise why not."""
     detail: str = ""
     """The cause in words, for logs. Its wording may change."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookupResult(Result):
+    prefixes: Sequence[int] = ()
+    """Every length, in pages, that is usable in all groups, ascending. `pages` is the last, or 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TakeResult(Result):
+    """All or nothing: the rest is set only if `status` is `ok`."""
+
+    tokens: int = 0
+    """The valid length, which may end inside the last page."""
+    position: int = 0
+    """Where decoding resumes."""
+    metadata: bytes = b""
 
 
 WIRE_STATUS: dict[Status, common_pb2.Status] = {

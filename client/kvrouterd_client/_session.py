@@ -13,8 +13,14 @@ import grpc
 from kvrouterd_client._identity import ShelfSpec
 from kvrouterd_client._pool import MappedPool, populate
 from kvrouterd_client._proto import engine_pb2, engine_pb2_grpc
-from kvrouterd_client._results import Result, Status
-from kvrouterd_client._wire import GRPC_OPTIONS, MAX_MESSAGE_BYTES, MAX_OPERATIONS, PROTOCOL_VERSION
+from kvrouterd_client._results import Status
+from kvrouterd_client._wire import (
+    GRPC_OPTIONS,
+    MAX_MESSAGE_BYTES,
+    MAX_OPERATIONS,
+    PROTOCOL_VERSION,
+    unix_target,
+)
 
 _MAX_UNSENT_COMMANDS = 4 * MAX_OPERATIONS
 _POPULATE_BYTES = 64 << 20
@@ -23,7 +29,7 @@ Handler = Callable[[engine_pb2.Event], None]
 
 
 class Stoppable(Protocol):
-    future: Future[Result]
+    future: Future[Any]
 
     def stop(self, status: Status, detail: str) -> None: ...
 
@@ -44,7 +50,7 @@ class Session:
         self._handlers: dict[int, Handler] = {}
         self._operations: set[Stoppable] = set()
         self._shelves: dict[bytes, int] = {}
-        self.open(self.new_id(), self._on_welcome, hello=engine_pb2.Hello(protocol_version=PROTOCOL_VERSION))
+        self.send(self.listen(self._on_welcome), hello=engine_pb2.Hello(protocol_version=PROTOCOL_VERSION))
         self.thread = threading.Thread(target=self._run, name="kvrouterd-session", daemon=True)
         self.thread.start()
 
@@ -73,17 +79,14 @@ class Session:
         """The shelf's handle. The first use in a session registers it."""
         with self._lock:
             if spec.id not in self._shelves:
-                self._shelves[spec.id] = self.new_id()
+                self._shelves[spec.id] = next(self._ids)
                 self.send(self._shelves[spec.id], register=spec.to_message())
             return self._shelves[spec.id]
 
-    def new_id(self) -> int:
-        return next(self._ids)
-
-    def open(self, operation_id: int, handler: Handler, **command: Any) -> None:
-        """The handler may run before this returns."""
+    def listen(self, handler: Handler) -> int:
+        operation_id = next(self._ids)
         self._handlers[operation_id] = handler
-        self.send(operation_id, **command)
+        return operation_id
 
     def send(self, operation_id: int, **command: Any) -> None:
         self._unsent.put(engine_pb2.Command(id=operation_id, **command))
@@ -102,7 +105,7 @@ class Session:
 
     def _run(self) -> None:
         cause = "it closed the stream"
-        with grpc.insecure_channel(f"unix:{self._socket_path}", options=GRPC_OPTIONS) as channel:
+        with grpc.insecure_channel(unix_target(self._socket_path), options=GRPC_OPTIONS) as channel:
             try:
                 with self._lock:
                     if not self.failure:

@@ -1,71 +1,128 @@
 """A store in the client: copies slots into reserved space, checksums the copies, and seals them."""
 
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from kvrouterd_client._connection import Connection
+from kvrouterd_client._arguments import check_layer
 from kvrouterd_client._copying import steps
 from kvrouterd_client._identity import band_digests
-from kvrouterd_client._leg import Leg
-from kvrouterd_client._operation import Operation
+from kvrouterd_client._layout import Leg
+from kvrouterd_client._operation import Operation, Scope
 from kvrouterd_client._proto import engine_pb2
 from kvrouterd_client._results import WIRE_STATUS, Result, Status, status_from_wire
-from kvrouterd_client._wire import Integers, join_hashes, pack, unpack_integers
+from kvrouterd_client._wire import join_hashes, pack, unpack_integers
 
 # Copied in one step. Between steps, a cancel takes effect and other stores get a turn.
 _SLICE_BYTES = 32 << 20
 
 
-class Storing(Operation):
-    def __init__(self, connection: Connection, timeout_s: float, owner: object, leg: Leg) -> None:
-        super().__init__(connection, timeout_s, owner)
-        self._leg = leg
-        self._operation_id = 0
-        self._held_pages = 0
-        self._open = False
+class Deposit:
+    """One leg. It passes over its pages with whatever bands are ready, and seals them on the last pass."""
 
-    def _begin(self) -> None:
+    def __init__(self, store: Operation[Any], leg: Leg, ready_bands: int, on_end: Callable[[], None]) -> None:
+        self.leg, self.held_pages = leg, 0
+        self.outcome: tuple[Status, str] | None = None
+        self._store, self._ready_bands, self._on_end = store, ready_bands, on_end
+        self._operation_id: int | None = None
+        self._reserved = False
+        # From here on, the copier's thread alone.
+        self._pass, self._next_page = range(0), 0
+
+    def ask(self, hold: engine_pb2.Hold | None) -> None:
+        session, leg = self._store.session, self.leg
         request = engine_pb2.Store(
-            shelf=self.session.shelf(self._leg.spec), hashes=join_hashes(self._leg.hashes)
+            shelf=session.shelf(leg.spec),
+            hashes=join_hashes(leg.hashes),
+            hold=hold,
+            timeout_ms=self._store.remaining_ms,
         )
-        self._operation_id, self._open = self.session.new_id(), True
-        self.session.open(self._operation_id, partial(self.step, self._on_event), store=request)
+        self._operation_id = self._store.listen(self._on_event)
+        session.send(self._operation_id, store=request)
+
+    def bands_ready(self, bands: int) -> None:
+        if bands > self._ready_bands:
+            self._ready_bands = bands
+            self._store.in_background(self._write_slice)
+
+    def finish(self, status: Status) -> None:
+        if operation_id := self._operation_id:
+            self._operation_id = None
+            self._store.session.send(operation_id, finish=engine_pb2.Finish(status=WIRE_STATUS[status]))
 
     def _on_event(self, event: engine_pb2.Event) -> None:
         if event.HasField("end"):
-            self._held_pages = max(self._held_pages, event.end.pages)
-            self.stop(status_from_wire(event.end.status), event.end.detail)
-        else:
-            self._held_pages = event.reserved.held_pages
-            self._go_on(unpack_integers(event.reserved.positions), unpack_integers(event.reserved.offsets))
+            self.held_pages = max(self.held_pages, event.end.pages)
+            self.outcome = status_from_wire(event.end.status), event.end.detail
+            self._on_end()
+            return
+        self.held_pages = event.reserved.held_pages
+        positions = unpack_integers(event.reserved.positions)
+        if not len(positions):
+            self.finish(Status.OK)
+            return
+        self._offsets, self._slots = unpack_integers(event.reserved.offsets), self.leg.slots[positions]
+        self._checksums = self.leg.spec.checksum_masks([self.leg.hashes[page] for page in positions.tolist()])
+        self._reserved = True
+        self._store.in_background(self._write_slice)
 
-    def _go_on(self, positions: Integers, offsets: Integers) -> None:
-        if len(positions):
-            self._connection.copier.submit(self.step, self._write_slice, positions, offsets)
-        else:
-            self._finish(Status.OK)
-
-    def _write_slice(self, positions: Integers, offsets: Integers) -> None:
-        leg, spec = self._leg, self._leg.spec
-        count, bands = max(1, _SLICE_BYTES // spec.page_bytes), len(spec.band_bytes)
-        slots = leg.slots[positions[:count]]
-        checksums = spec.checksum_masks([leg.hashes[position] for position in positions[:count].tolist()])
-        for first, last, pages in steps(self.session.pool.pages, offsets[:count], spec.page_bytes, bands):
-            for band in range(bands):
+    def _write_slice(self) -> None:
+        if not self._next_page:
+            self._pass = range(self._pass.stop, self._ready_bands) if self._reserved else self._pass
+        if not self._pass:
+            return
+        spec, bands = self.leg.spec, len(self.leg.spec.band_bytes)
+        pass_bytes = spec.band_starts[self._pass.stop] - spec.band_starts[self._pass.start]
+        taken = slice(self._next_page, self._next_page + max(1, _SLICE_BYTES // pass_bytes))
+        slots, checksums = self._slots[taken], self._checksums[taken]
+        for first, last, pages in steps(
+            self._store.session.pool.pages, self._offsets[taken], spec.page_bytes, bands
+        ):
+            for band in self._pass:
                 rows = pages[:, spec.band_starts[band] : spec.band_starts[band + 1]]
-                leg.plan.gather(band, rows, slots[first:last])
+                self.leg.plan.gather(band, rows, slots[first:last])
                 checksums[first:last, band] ^= np.array(band_digests(rows), np.uint64)
-        self.session.send(self._operation_id, seal=engine_pb2.Seal(checksums=pack(checksums)))
-        if not self._stopped:
-            self._go_on(positions[count:], offsets[count:])
+        self._next_page = taken.stop if taken.stop < len(self._slots) else 0
+        if self._pass.stop == bands and self._operation_id:
+            self._store.session.send(self._operation_id, seal=engine_pb2.Seal(checksums=pack(checksums)))
+            if not self._next_page:
+                self.finish(Status.OK)
+                return
+        self._store.in_background(self._write_slice)
 
-    def _finish(self, status: Status) -> None:
-        if self._open:
-            self._open = False
-            self.session.send(self._operation_id, finish=engine_pb2.Finish(status=WIRE_STATUS[status]))
+
+class Storing(Operation[Result]):
+    def __init__(self, scope: Scope, timeout_s: float, legs: list[Leg], tokens: int, layerwise: bool) -> None:
+        super().__init__(scope, timeout_s)
+        self._tokens = tokens
+        self._hold: engine_pb2.Hold | None = None
+        self._deposits = [
+            Deposit(self, leg, 0 if layerwise else len(leg.group.bands), self._on_end) for leg in legs
+        ]
+
+    def layer_ready(self, layer: int) -> None:
+        check_layer(layer, self.layout.layer_count)
+        self.layout.streams.follow_engine()
+        for deposit in self._deposits:
+            self.step(deposit.bands_ready, deposit.leg.group.bands_ended_by(layer))
+
+    def _begin(self) -> None:
+        for deposit in list(self._deposits):
+            deposit.ask(self._hold)
+
+    def _on_end(self) -> None:
+        outcomes = [deposit.outcome for deposit in self._deposits if deposit.outcome]
+        if len(outcomes) == len(self._deposits):
+            self._on_deposited(
+                *next((outcome for outcome in outcomes if outcome[0] is not Status.OK), outcomes[0])
+            )
+
+    def _on_deposited(self, status: Status, detail: str) -> None:
+        self.stop(status, detail)
 
     def _conclude(self, status: Status, detail: str) -> Result:
-        self._finish(status)
-        self.session.forget(self._operation_id)
-        return Result(pages=self._held_pages, status=status, detail=detail)
+        for deposit in self._deposits:
+            deposit.finish(status)
+        progress = ((deposit.leg, deposit.held_pages) for deposit in self._deposits)
+        return Result(pages=self.layout.counted_pages(self._tokens, progress), status=status, detail=detail)

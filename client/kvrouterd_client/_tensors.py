@@ -2,7 +2,7 @@
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,17 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`raw` shares the engine's memory, as plain words of the same size, so no dtype is ever interpreted."""
+    """`raw` shares the engine's memory, as plain words of the same size, so no dtype is ever interpreted.
+
+    It is a numpy array for host memory, and a torch tensor for any other device.
+    """
 
     raw: Any
     dtype: str
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.raw, np.ndarray)
 
     @property
     def slots(self) -> int:
@@ -29,10 +36,18 @@ class Tensor:
 
     @property
     def writable(self) -> bool:
-        broadcast = any(
-            size > 1 and not stride for size, stride in zip(self.raw.shape, self.raw.strides, strict=True)
+        strides = self.raw.strides if self.on_host else self.raw.stride()
+        broadcast = any(size > 1 and not stride for size, stride in zip(self.raw.shape, strides, strict=True))
+        return not broadcast and (not self.on_host or bool(self.raw.flags.writeable))
+
+    def with_second_axis(self, axis: int) -> "Tensor":
+        return replace(
+            self, raw=np.moveaxis(self.raw, axis, 1) if self.on_host else self.raw.movedim(axis, 1)
         )
-        return bool(self.raw.flags.writeable) and not broadcast
+
+
+def is_host_memory(tensor: Any) -> bool:
+    return bool(tensor.device.type == "cpu")
 
 
 def adopt(name: str, tensor: Any) -> Tensor:
@@ -40,16 +55,16 @@ def adopt(name: str, tensor: Any) -> Tensor:
     if isinstance(tensor, np.ndarray):
         if tensor.dtype.hasobject:
             raise ValueError(f"{name} holds Python objects, not numbers")
-        word = f"u{tensor.itemsize}" if tensor.itemsize in (1, 2, 4, 8) else f"V{tensor.itemsize}"
+        word = f"i{tensor.itemsize}" if tensor.itemsize in (1, 2, 4, 8) else f"V{tensor.itemsize}"
         adopted = Tensor(np.asarray(tensor).view(word), str(tensor.dtype))
     elif torch and isinstance(tensor, torch.Tensor):
-        if tensor.device.type != "cpu":
-            raise ValueError(f"{name} is on {tensor.device}, and only CPU tensors are supported")
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj():
-            raise ValueError(f"{name} must be a dense tensor")
-        words = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-        raw = tensor.detach().view(words[tensor.itemsize]).numpy()
-        adopted = Tensor(raw, str(tensor.dtype).removeprefix("torch."))
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_meta:
+            raise ValueError(f"{name} must be a dense tensor with memory of its own")
+        words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+        raw = tensor.detach().view(words[tensor.itemsize])
+        adopted = Tensor(
+            raw.numpy() if is_host_memory(tensor) else raw, str(tensor.dtype).removeprefix("torch.")
+        )
     else:
         raise ValueError(f"{name} must be a torch tensor or a numpy array, not {type(tensor).__name__}")
     if not tensor.shape or 0 in tensor.shape:

@@ -2,23 +2,25 @@
 
 import asyncio
 from collections.abc import Generator
-from typing import Any
+from typing import Any, Generic
 
 from kvrouterd_client._loading import Loading
-from kvrouterd_client._operation import Operation
+from kvrouterd_client._operation import Operation, Outcome
 from kvrouterd_client._results import Result, Status
+from kvrouterd_client._storing import Storing
 
 
-class Transfer:
+class Transfer(Generic[Outcome]):
     """Block on it, poll it or await it, from any thread. Leave its slots alone until it is done."""
 
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: Operation[Outcome]) -> None:
         self._operation = operation
+        operation.start()
 
     def done(self) -> bool:
         return self._operation.future.done()
 
-    def result(self) -> Result:
+    def result(self) -> Outcome:
         """Waits for the end, which comes by the operation's timeout. A cache failure never raises."""
         return self._operation.future.result()
 
@@ -26,7 +28,7 @@ class Transfer:
         """Asks for an early end, without waiting for it."""
         self._operation.stop(Status.CANCELLED, "cancelled by the caller")
 
-    def __await__(self) -> Generator[Any, None, Result]:
+    def __await__(self) -> Generator[Any, None, Outcome]:
         try:
             return (yield from asyncio.wrap_future(self._operation.future).__await__())
         except asyncio.CancelledError:
@@ -34,7 +36,7 @@ class Transfer:
             raise
 
 
-class Load(Transfer):
+class Load(Transfer[Result]):
     _operation: Loading
 
     def wait_layer(self, layer: int) -> int:
@@ -43,3 +45,11 @@ class Load(Transfer):
         Fewer than were asked for means that the load has fallen short. Later layers may have fewer still.
         """
         return self._operation.wait_layer(layer)
+
+
+class Store(Transfer[Result]):
+    _operation: Storing
+
+    def layer_ready(self, layer: int) -> None:
+        """For a layer-wise store: this layer and all before it are final. It does not block."""
+        self._operation.layer_ready(layer)

@@ -1,8 +1,11 @@
 """The protocol's version, limits and packed encodings, shared by the client and the daemons."""
 
+import os
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +15,7 @@ from kvrouterd_client._proto import common_pb2
 PROTOCOL_VERSION = 1
 MIN_HASH_BYTES, MAX_HASH_BYTES = 8, 32
 MAX_BANDS = 8
+DOMAINS = ("target", "draft")
 MAX_REQUEST_PAGES = 1 << 18
 MAX_SHARDS = 1024
 MAX_IDENTITY_BYTES = 1 << 16
@@ -32,6 +36,11 @@ Integers: TypeAlias = NDArray[np.int64]
 Digests: TypeAlias = NDArray[np.uint64]
 Flags: TypeAlias = NDArray[np.bool_]
 Bytes: TypeAlias = NDArray[np.uint8]
+
+
+def unix_target(path: Path) -> str:
+    """gRPC reads a target as a URI."""
+    return f"unix:{quote(os.fsencode(path))}"
 
 
 def pack(values: NDArray[Any]) -> bytes:

@@ -1,6 +1,5 @@
 """A router and nodes as child processes on free loopback ports."""
 
-import ctypes
 import shutil
 import signal
 import socket
@@ -19,17 +18,14 @@ from kvrouterd.errors import StartupError
 
 _START_TIMEOUT_S = 60
 _STOP_TIMEOUT_S = 10
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
 
 
 def start_child(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[str]":
     """The child is out of Ctrl-C's reach, so that its parent stops it in order, and ends with its parent."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *arguments],
+        [sys.executable, "-P", "-m", "kvrouterd.cli.child", module, *arguments],
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         **options,
     )
 

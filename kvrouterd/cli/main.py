@@ -77,6 +77,9 @@ def router(listen: Address, http: Address, insecure: bool, log_level: str, node_
 @click.option("--socket", type=Path, metavar="PATH", help=f"Serves engines.  [default: DIR/{SOCKET_NAME}]")
 @click.option("--host-pool", default="1GiB", type=size_bytes, metavar="SIZE", help="Memory for pages.")
 @click.option("--checksums/--no-checksums", default=True, help="Have clients check each page that they load.")
+@click.option(
+    "--span-gaps", is_flag=True, help="Let owners send across small gaps in place of packing pages."
+)
 def node(
     listen: Address,
     http: Address,
@@ -88,6 +91,7 @@ def node(
     socket: Path | None,
     host_pool: int,
     checksums: bool,
+    span_gaps: bool,
 ) -> None:
     """Run a node, which holds pages for the engines on this machine and exchanges them with peers."""
     from kvrouterd.node.daemon import NodeSettings, running_node
@@ -108,6 +112,7 @@ def node(
         state_dir=state_dir,
         host_pool_bytes=host_pool,
         verify_checksums=checksums,
+        span_gaps=span_gaps,
     )
     # Whoever can open the socket is trusted with the whole pool.
     os.umask(0o077)

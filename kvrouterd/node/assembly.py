@@ -8,11 +8,11 @@ from kvrouterd_client._wire import Integers
 
 
 class Assembly:
-    def __init__(self, node: NodeContext, shelf: Shelf, hashes: list[bytes], use: int) -> None:
+    def __init__(
+        self, node: NodeContext, shelf: Shelf, hashes: list[bytes], use: int, room_pages: int
+    ) -> None:
         self._node, self._shelf, self._hashes, self._use = node, shelf, hashes, use
         store = node.store
-        # Half of the room stays free for the bands to pass through.
-        room_pages = (store.capacity_bytes - store.claimed_bytes) // 2 // shelf.page_bytes
         missing = np.flatnonzero(shelf.find(hashes) == ABSENT)[:room_pages]
         reserved = store.reserve(shelf, len(missing))
         self._rows = np.full(len(hashes), ABSENT)

@@ -1,19 +1,20 @@
 """What every part of a node works on."""
 
-import asyncio
 from collections.abc import Sequence
 from itertools import pairwise
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from kvrouterd.node.holds import Holds
 from kvrouterd.node.journal import Journal
 from kvrouterd.node.metrics import NodeMetrics
+from kvrouterd.node.room import RoomQueue
 from kvrouterd.pools.host import HostPool
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.store import Store
 from kvrouterd.transport.ucx import Transport
-from kvrouterd_client._identity import Shard, ShelfSpec, band_digests
+from kvrouterd_client._identity import ShelfSpec, band_digests
 from kvrouterd_client._wire import Bytes, Integers
 
 
@@ -24,24 +25,21 @@ class NodeContext:
         self.transport = transport
         self.journal = Journal()
         self.store = Store(len(pool.pages), self.journal.record)
-        self.metrics = NodeMetrics(self.store)
         # A shelf lasts while it has a page, a client or a transfer.
         self.shelves: WeakValueDictionary[bytes, Shelf] = WeakValueDictionary()
-        # Set whenever claims end.
-        self.space_waiters: set[asyncio.Event] = set()
+        self.holds = Holds(self.store, self.release)
+        self.metrics = NodeMetrics(self.store, self.holds, self.shelves)
+        self.room = RoomQueue()
 
     def shelf(self, spec: ShelfSpec) -> Shelf:
         return self.shelves.setdefault(spec.id, Shelf(spec))
 
-    def shelves_in(self, namespace: bytes) -> list[tuple[Shard, Shelf]]:
-        return [
-            (shelf.spec.shard, shelf) for shelf in self.shelves.values() if shelf.spec.namespace == namespace
-        ]
+    def shelves_of(self, family: bytes) -> list[Shelf]:
+        return [shelf for shelf in self.shelves.values() if shelf.spec.family == family and shelf.row_by_hash]
 
     def release(self, rows: Integers) -> None:
         self.store.release(rows)
-        for waiter in self.space_waiters:
-            waiter.set()
+        self.room.wake()
 
     def no_room_for(self, shelf: Shelf) -> str:
         return (

@@ -34,6 +34,7 @@ class NodeSettings:
     state_dir: Path
     host_pool_bytes: int
     verify_checksums: bool
+    span_gaps: bool
 
 
 @asynccontextmanager
@@ -47,7 +48,7 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         stack.callback(transport.close)
         transport.register(pool.pages)
         node = NodeContext(incarnation, pool, transport)
-        fetcher = Fetcher(node)
+        fetcher = Fetcher(node, settings.span_gaps)
         node.metrics.watch_peers(fetcher.transports)
         engines = EngineService(
             node, fetcher, Locator(settings.router, incarnation), settings.verify_checksums

@@ -13,7 +13,7 @@ from kvrouterd.node.owner_link import OwnerLink, Request
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.table import State
 from kvrouterd_client._proto import peer_pb2
-from kvrouterd_client._wire import join_hashes, leading_true, runs, unpack_digests
+from kvrouterd_client._wire import Bytes, join_hashes, leading_true, runs, unpack_digests
 
 _MESSAGE_BYTES = 2 << 20
 # After a failure, an owner is asked last for this long.
@@ -23,9 +23,9 @@ _LINGER_SHARE = 0.25
 
 
 class Fetcher:
-    def __init__(self, node: NodeContext) -> None:
+    def __init__(self, node: NodeContext, span_gaps: bool) -> None:
         self.loads: set[Holder] = set()
-        self._node = node
+        self._node, self._span_gaps = node, span_gaps
         self._links: dict[int, OwnerLink] = {}
         self._failed_at_s: dict[int, float] = {}
         self._in_flight: dict[Shelf, dict[bytes, Batch]] = {}
@@ -60,26 +60,26 @@ class Fetcher:
     ) -> Batch | None:
         """Starts fetching as many leading pages as there is room for. None if there is no room."""
         node = self._node
-        rows = node.store.reserve(shelf, len(hashes))
+        # A span needs room for the gap pages too: up to one for each page that is wanted.
+        spare = self._span_gaps and shelf.band is None and 4 * shelf.page_bytes <= _MESSAGE_BYTES
+        rows = node.store.reserve(shelf, len(hashes) * (2 if spare else 1))
         if not len(rows):
             return None
-        hashes, link = hashes[: len(rows)], self._link(owner)
-        batch = Batch(shelf, hashes, rows, landed=False, remote=True, link=link)
-        self._in_flight.setdefault(shelf, {}).update(dict.fromkeys(hashes, batch))
         offsets, step = node.store.table.offset[rows], max(1, _MESSAGE_BYTES // shelf.page_bytes)
         landings = [
             node.page_run(shelf, int(offsets[page]), min(step, stop - page))
             for start, stop in runs(offsets, shelf.page_bytes)
             for page in range(start, stop, step)
         ]
-        pull = peer_pb2.Pull(
-            shelf_id=shelf.spec.id,
-            hashes=join_hashes(hashes),
-            band=shelf.band,
-            message_pages=map(len, landings),
-            load_id=load_id,
-            position=position,
-        )
+        pull = peer_pb2.Pull(shelf_id=shelf.spec.id, band=shelf.band, load_id=load_id, position=position)
+        if spare:
+            landings = _leave_room(pull, landings, len(hashes))
+        else:
+            pull.message_pages.extend(map(len, landings))
+        hashes, link = hashes[: sum(pull.message_pages)], self.link(owner)
+        pull.hashes.CopyFrom(join_hashes(hashes))
+        batch = Batch(shelf, hashes, rows, landed=False, remote=True, link=link)
+        self._in_flight.setdefault(shelf, {}).update(dict.fromkeys(hashes, batch))
         link.request(
             Request(pull, [pages.reshape(-1) for pages in landings], partial(self._land, batch, link))
         )
@@ -108,9 +108,9 @@ class Fetcher:
         self._node.store.drop(batch.rows[index : index + 1])
         if batch.link and not batch.link.failure:
             hashes = join_hashes(batch.hashes[index : index + 1])
-            batch.link.report_corrupt(peer_pb2.Suspect(shelf_id=batch.shelf.spec.id, hashes=hashes))
+            batch.link.notify(peer_pb2.Suspect(shelf_id=batch.shelf.spec.id, hashes=hashes))
 
-    def _link(self, owner: Owner) -> OwnerLink:
+    def link(self, owner: Owner) -> OwnerLink:
         link = self._links.get(owner.incarnation)
         if link is None or link.failure:
             self._links = {peer: other for peer, other in self._links.items() if not other.failure}
@@ -119,9 +119,7 @@ class Fetcher:
 
     def _land(self, batch: Batch, link: OwnerLink, answer: peer_pb2.Pulled | None) -> None:
         shelf = batch.shelf
-        if answer and (
-            answer.pages > len(batch.rows) or len(answer.checksums) != 8 * answer.pages * shelf.bands
-        ):
+        if answer and not _is_well_formed(answer, batch):
             link.fail("it sent a malformed answer")
             answer = None
         if answer is None:
@@ -133,12 +131,12 @@ class Fetcher:
                 del in_flight[page_hash]
         if not in_flight:
             self._in_flight.pop(shelf, None)
-        self._node.release(batch.rows[answer.pages :])
+        places = list(answer.places) if answer.places else slice(answer.pages)
+        if answer.pages < len(batch.rows):
+            self._node.release(np.delete(batch.rows, places))
         # Sealed unchecked: whoever copies a page checks it, against the checksum made when it was stored.
         checksums = unpack_digests(answer.checksums).reshape(answer.pages, shelf.bands)
-        batch.rows = self._node.store.seal(
-            batch.rows[: answer.pages], batch.hashes[: answer.pages], checksums
-        )
+        batch.rows = self._node.store.seal(batch.rows[places], batch.hashes[: answer.pages], checksums)
         batch.landed = True
         for holder in batch.holders:
             holder.wake()
@@ -150,3 +148,23 @@ class Fetcher:
             self._node.release(batch.rows)
             if transient:
                 self.retire(batch.shelf, batch.hashes[: len(batch.rows)])
+
+
+def _leave_room(pull: peer_pb2.Pull, landings: list[Bytes], pages: int) -> list[Bytes]:
+    """Asks for half of each landing's pages. Returns the landings that are needed."""
+    for landing in landings:
+        if wanted := min(pages, (len(landing) + 1) // 2):
+            pull.message_pages.append(wanted)
+            pull.spare_pages.append(min(wanted, len(landing) - wanted))
+            pages -= wanted
+    return landings[: len(pull.message_pages)]
+
+
+def _is_well_formed(answer: peer_pb2.Pulled, batch: Batch) -> bool:
+    places = set(answer.places)
+    return (
+        answer.pages <= len(batch.hashes)
+        and len(answer.checksums) == 8 * answer.pages * batch.shelf.bands
+        and len(places) == len(answer.places) in (0, answer.pages)
+        and max(places, default=0) < len(batch.rows)
+    )

@@ -1,5 +1,6 @@
 """A store: space for the pages that the node lacks, sealed as the client fills it."""
 
+import asyncio
 import time
 
 import numpy as np
@@ -9,15 +10,26 @@ from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._wire import leading_true, pack, unpack_digests
 
+_ON_OFFER = "a request with this id is on offer already"
+
 
 class Intake:
-    def __init__(self, node: NodeContext, shelf: Shelf, hashes: list[bytes]) -> None:
-        self._node, self._shelf, self._hashes = node, shelf, hashes
+    def __init__(
+        self,
+        node: NodeContext,
+        shelf: Shelf,
+        hashes: list[bytes],
+        hold: engine_pb2.Hold | None,
+        lapse_s: float,
+    ) -> None:
+        self._node, self._shelf, self._hashes, self._hold = node, shelf, hashes, hold
         self._started_s = time.monotonic()
         store = node.store
         self._use = store.order.begin_use()
         rows = shelf.find(hashes)
         self._held = rows != ABSENT
+        if hold and self._held.any():
+            raise ValueError(_ON_OFFER)
         # Claimed until the end, so that making room for a prefix's tail cannot evict its head.
         self._claimed = [rows[self._held]]
         store.claim(self._claimed[0])
@@ -26,6 +38,8 @@ class Intake:
         missing = np.flatnonzero(~self._held)
         self._unsealed = store.reserve(shelf, len(missing))
         self._positions = missing[: len(self._unsealed)]
+        self._lost_a_race = self._lapsed = False
+        self._timer = asyncio.get_running_loop().call_later(lapse_s, self.lapse)
         self._no_room = node.no_room_for(shelf) if len(self._unsealed) < len(missing) else ""
 
     @property
@@ -55,20 +69,38 @@ class Intake:
         store.order.touch(rows, self._use, positions)
         self._claimed.append(rows)
         self._held[positions] = True
-        self._node.metrics.transfer_bytes["store"].inc(pages * self._shelf.page_bytes)
+        new_pages = int(np.count_nonzero(rows == written))
+        self._node.metrics.transfer_bytes["store"].inc(new_pages * self._shelf.page_bytes)
+        self._lost_a_race |= new_pages < pages
 
-    def release_sealed(self) -> None:
-        self._node.release(np.concatenate(self._claimed))
+    def lapse(self) -> None:
+        """Gives up on the client. Only the space that it may still write has to wait for it."""
+        self._lapsed = True
+        self._release_sealed()
+
+    def _release_sealed(self) -> None:
+        rows = np.concatenate(self._claimed)
+        if self._hold and not self._lost_a_race:
+            self._node.store.drop(rows)  # Of a failed offer, which nobody will ask for.
+        self._node.release(rows)
         self._claimed = [self._unsealed[:0]]
 
     def close(self, status: common_pb2.Status) -> engine_pb2.End:
         """Ends every claim. The client must no longer be able to write."""
         end = engine_pb2.End(status=status, pages=leading_true(self._held))
-        if status == common_pb2.STATUS_OK and self.may_be_written:
+        if status == common_pb2.STATUS_OK and self._lapsed:
+            end.status, end.detail = common_pb2.STATUS_TIMEOUT, "finished long after its deadline"
+        elif status == common_pb2.STATUS_OK and self.may_be_written:
             end.status, end.detail = common_pb2.STATUS_CANCELLED, "finished with pages unsealed"
         elif status == common_pb2.STATUS_OK and self._no_room:
             end.status, end.detail = common_pb2.STATUS_FULL, self._no_room
+        elif status == common_pb2.STATUS_OK and self._hold and self._lost_a_race:
+            end.status, end.detail = common_pb2.STATUS_INVALID, _ON_OFFER
+        if self._hold and end.status == common_pb2.STATUS_OK:
+            self._node.holds.add(self._hold, np.concatenate(self._claimed))
+            self._claimed = [self._unsealed[:0]]
         self._node.store.abort(self._unsealed)
-        self.release_sealed()
+        self._timer.cancel()
+        self._release_sealed()
         self._node.metrics.finished("store", end.status, time.monotonic() - self._started_s)
         return end

@@ -77,8 +77,9 @@ class InventoryReporter:
             elif not journal.pending_pages:
                 await asyncio.sleep(_REPORT_INTERVAL_S)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(journal.changed.wait(), heartbeat_s)
+                    async with asyncio.timeout(heartbeat_s):
+                        await journal.changed.wait()
             if not journal.is_open:
                 raise StreamError("the router fell too far behind")
             async with asyncio.timeout(_ANSWER_TIMEOUT_S):
-                await call.write(router_pb2.InventoryRequest(sequence=sequence, changes=journal.take()))
+                await call.write(journal.take(sequence))

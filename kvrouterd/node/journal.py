@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from weakref import WeakSet
 
 from kvrouterd.store.shelf import Shelf
 from kvrouterd_client._proto import common_pb2, router_pb2
@@ -20,6 +21,7 @@ class Journal:
         self.is_open = False
         self.pending_pages = 0
         self._entries: deque[tuple[Shelf, Sequence[bytes], bool]] = deque()
+        self._named: WeakSet[Shelf] = WeakSet()
 
     def open(self) -> None:
         self.is_open = True
@@ -27,6 +29,7 @@ class Journal:
     def close(self) -> None:
         self.is_open = False
         self._entries.clear()
+        self._named.clear()
         self.pending_pages = 0
 
     def record(self, shelf: Shelf, hashes: Sequence[bytes], held: bool) -> None:
@@ -38,16 +41,18 @@ class Journal:
             self.close()
         self.changed.set()
 
-    def take(self) -> list[router_pb2.Change]:
+    def take(self, sequence: int) -> router_pb2.InventoryRequest:
         """The oldest changes, about one message's worth."""
-        changes, pages = [], 0
+        report, pages = router_pb2.InventoryRequest(sequence=sequence), 0
         while self._entries and pages < REPORT_PAGES:
             shelf, hashes, held = self._entries.popleft()
-            change = router_pb2.Change(shard=shelf.spec.shard.to_message(), tier=common_pb2.TIER_HOST)
+            if shelf not in self._named:
+                self._named.add(shelf)
+                report.namespaces.add(fields=shelf.spec.identity)
+            change = report.changes.add(shard=shelf.spec.shard.to_message(), tier=common_pb2.TIER_HOST)
             setattr(change, "added" if held else "removed", pack(shelf.spec.router_keys(hashes)))
-            changes.append(change)
             pages += len(hashes)
         self.pending_pages -= pages
         if not self._entries:
             self.changed.clear()
-        return changes
+        return report

@@ -6,7 +6,6 @@ up short, what was requested after it is let go, and the load goes on from there
 """
 
 import asyncio
-import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,13 +20,15 @@ from kvrouterd.node.assembly import Assembly
 from kvrouterd.node.batch import Batch
 from kvrouterd.node.context import NodeContext
 from kvrouterd.node.fetcher import Fetcher
-from kvrouterd.node.locator import Locator, RouterUnavailableError
+from kvrouterd.node.locator import Locator
+from kvrouterd.node.lookup import explain_miss
 from kvrouterd.node.owners import OwnerChoice
 from kvrouterd.node.peer_link import MAX_PULL_PAGES
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.store.shelf import ABSENT, Shelf
+from kvrouterd.store.table import State
 from kvrouterd_client._proto import common_pb2, engine_pb2
-from kvrouterd_client._wire import leading_true, pack, split_hashes
+from kvrouterd_client._wire import Integers, leading_true, pack, split_hashes
 
 # Pieces start small, so that the client can start early, and double up to the size at which their
 # four control messages stop mattering.
@@ -81,7 +82,8 @@ class Load:
         self._started_s, self._timeout_s = time.monotonic(), request.timeout_ms / 1000
         self._keep = request.keep if request.HasField("keep") else None
         self._passes = shelf.bands if request.layerwise else 1
-        self._owners = OwnerChoice(request.avoid, fetcher.is_suspect)
+        self._owners = OwnerChoice(fetcher.is_suspect)
+        self._bad_copies = list(request.avoid)
         self._id, self._use = next(_load_ids), node.store.order.begin_use()
         # Pages from `end.pages` on are out of reach, for the reason that it gives.
         self._end = engine_pb2.End(status=common_pb2.STATUS_OK, pages=len(self._hashes))
@@ -90,7 +92,11 @@ class Load:
         self._ahead: deque[_Piece] = deque()
         self._lent: deque[_Piece] = deque()
         self._assembly: Assembly | None = None
+        self._difference = ""
         self._changed = asyncio.Event()
+        # At most a quarter of the pool, so that streaming through it evicts little.
+        self._window_bytes = min(_WINDOW_PIECES * _PIECE_BYTES, node.store.capacity_bytes // 4)
+        self._local_rows = self._protect_local_pages()
         fetcher.loads.add(self)
         self._task = spawn(self._run())
 
@@ -122,6 +128,8 @@ class Load:
         """Ends every claim. The client must have finished reading, or been told that its claims lapsed."""
         self._task.cancel()
         self._fetcher.loads.discard(self)
+        self._node.room.leave(self._changed)
+        self._node.release(self._local_rows)
         self._let_go(self._ahead)
         self._let_go(self._lent)
         if self._assembly:
@@ -136,8 +144,34 @@ class Load:
         return dict(zip(self._hashes, count()))
 
     @property
+    def _next_shelf(self) -> Shelf:
+        return self._shelf.of_band(self._next_band if self._passes > 1 else None)
+
+    @property
     def _remaining_s(self) -> float:
         return self._started_s + self._timeout_s - time.monotonic()
+
+    def _protect_local_pages(self) -> Integers:
+        """Claims the kept pages that are here, so that they last until their turn."""
+        store = self._node.store
+        rows = self._shelf.find(self._hashes)
+        positions = np.flatnonzero(rows != ABSENT)
+        self._missing_bytes = (len(rows) - len(positions)) * self._shelf.page_bytes
+        if not len(positions):
+            return rows[:0]
+        rows = rows[positions]
+        store.order.touch(rows, self._use, positions)
+        claimed: Integers = rows[store.table.state[rows] == State.KEPT][: self._spare_pages()]
+        store.claim(claimed)
+        return claimed
+
+    def _spare_pages(self) -> int:
+        """How many more pages could be claimed, with room left for a window."""
+        store, page_bytes = self._node.store, self._shelf.page_bytes
+        return max(
+            0,
+            (store.capacity_bytes - store.claimed_bytes - max(self._window_bytes, page_bytes)) // page_bytes,
+        )
 
     async def _run(self) -> None:
         try:
@@ -149,6 +183,7 @@ class Load:
                 status=common_pb2.STATUS_TIMEOUT, pages=self._delivered_pages, detail=detail
             )
         self._next_band = self._passes
+        self._node.room.leave(self._changed)
         self._let_go(self._ahead)
         self._emit(self._end)
 
@@ -168,7 +203,10 @@ class Load:
                 await self._locate()
             elif obstacle is _Obstacle.NO_OWNER:
                 status = common_pb2.STATUS_UNAVAILABLE if self._owners.failure else common_pb2.STATUS_MISS
-                self._stop_short(status, self._owners.failure or f"no node holds page {self._next_page}")
+                self._stop_short(
+                    status,
+                    self._owners.failure or self._difference or f"no node holds page {self._next_page}",
+                )
             elif self._lent:
                 await self._changed.wait()
             else:
@@ -182,9 +220,7 @@ class Load:
         if len(self._ahead) + len(self._lent) >= _WINDOW_PIECES:
             return _Obstacle.WINDOW_FULL
         fetcher, page = self._fetcher, self._next_page
-        shelf = self._shelf.of_band(self._next_band if self._passes > 1 else None)
-        # A window of pieces takes at most a quarter of the pool, so streaming through evicts little.
-        piece_bytes = min(self._piece_bytes, self._node.store.capacity_bytes // (4 * _WINDOW_PIECES))
+        shelf, piece_bytes = self._next_shelf, min(self._piece_bytes, self._window_bytes // _WINDOW_PIECES)
         pages = min(max(1, piece_bytes // shelf.page_bytes), MAX_PULL_PAGES, self._end.pages - page)
         hashes = self._hashes[page : page + pages]
         batch: Batch | None
@@ -197,10 +233,13 @@ class Load:
                 return _Obstacle.OWNERS_UNKNOWN
             if not (owner := self._owners.best(page)):
                 return _Obstacle.NO_OWNER
+            if not self._node.room.is_next(self._changed):
+                return _Obstacle.NO_ROOM
             wanted = leading_true(owner.holds[page : page + pages] & (self._shelf.find(hashes) == ABSENT))
-            self._decide_keep()
+            self._prepare_to_keep()
             if not (batch := fetcher.pull(owner, shelf, hashes[:wanted], self._id, page)):
                 return _Obstacle.NO_ROOM
+        self._node.room.leave(self._changed)
         self._take(batch)
         return None
 
@@ -241,11 +280,10 @@ class Load:
         # Where the delivered bands lie in the rows, which are whole pages or that band alone.
         column = piece.band if batch.shelf.band is None else 0
         store.order.touch(rows, self._use, np.arange(piece.first_page, piece.first_page + piece.pages))
-        if batch.remote and self._decide_keep():
+        if batch.remote and self._prepare_to_keep():
             if batch.shelf.band is None:
                 store.keep(rows)
-            else:
-                self._assembly = self._assembly or Assembly(self._node, self._shelf, self._hashes, self._use)
+            elif self._assembly:
                 self._assembly.add(piece.band, piece.first_page, rows)
         metrics, source = self._node.metrics, "remote" if batch.remote else "local"
         metrics.transfer_bytes[f"{source}_deliver"].inc(
@@ -263,19 +301,24 @@ class Load:
             source=batch.link.incarnation if batch.link else 0,
         )
 
-    def _decide_keep(self) -> bool:
+    def _prepare_to_keep(self) -> bool:
         if self._keep is None:
-            missing_pages = np.count_nonzero(self._shelf.find(self._hashes) == ABSENT)
-            self._keep = bool(missing_pages * self._shelf.page_bytes <= self._node.store.free_bytes)
+            # Bands pass through the pool beside the pages that they are assembled into.
+            passing_bytes = min(self._window_bytes, self._missing_bytes) if self._passes > 1 else 0
+            self._keep = self._missing_bytes + passing_bytes <= self._node.store.free_bytes
+        if self._keep and self._passes > 1 and not self._assembly:
+            self._assembly = Assembly(self._node, self._shelf, self._hashes, self._use, self._spare_pages())
         return self._keep
 
     async def _locate(self) -> None:
-        owners = []
-        try:
-            owners = await self._locator.owners(self._shelf.spec, self._hashes, self._remaining_s)
-        except RouterUnavailableError as error:
-            self._owners.failure = str(error)
-        self._owners.found([owner for owner in owners if owner.shard == self._shelf.spec.shard])
+        spec = self._shelf.spec
+        located = await self._locator.locate(spec, self._hashes, self._remaining_s)
+        self._owners.failure = located.failure or self._owners.failure
+        self._owners.found([owner for owner in located.owners if owner.shard == spec.shard])
+        for copy in self._bad_copies:
+            self._owners.lacks(copy.source, copy.page)
+        if not self._owners.best(self._next_page) and not self._next_page:
+            self._difference = explain_miss(self._node, spec, self._hashes, located)
 
     async def _wait_for_owner(self, piece: _Piece) -> None:
         link, patience_s = piece.batch.link, min(_PATIENCE_S, self._timeout_s / 3)
@@ -297,20 +340,11 @@ class Load:
         self._rewind(piece.band, piece.first_page)
 
     async def _wait_for_room(self) -> None:
-        """Other transfers hold the pool. Theirs may end soon, and each that does wakes this load."""
-        store = self._node.store
-        if (
-            self._shelf.of_band(self._next_band if self._passes > 1 else None).page_bytes
-            <= store.capacity_bytes
-        ):
-            self._node.space_waiters.add(self._changed)
-            try:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), min(_PATIENCE_S, self._remaining_s / 2))
-                    return
-            finally:
-                self._node.space_waiters.discard(self._changed)
-        self._stop_short(common_pb2.STATUS_FULL, self._node.no_room_for(self._shelf))
+        node, patience_s = self._node, min(_PATIENCE_S, self._timeout_s / 2)
+        could_fit = self._next_shelf.page_bytes <= node.store.capacity_bytes
+        if not (could_fit and await node.room.wait(self._changed, patience_s)):
+            node.room.leave(self._changed)
+            self._stop_short(common_pb2.STATUS_FULL, node.no_room_for(self._shelf))
 
     def _stop_short(self, status: common_pb2.Status, detail: str) -> None:
         self._end = engine_pb2.End(status=status, pages=self._next_page, detail=detail)

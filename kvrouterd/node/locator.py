@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,6 @@ _PATIENCE_S = 1.0
 _MAX_QUERIES = 4096
 
 
-class RouterUnavailableError(Exception):
-    pass
-
-
 @dataclass(eq=False)
 class Owner:
     """Another node, and which pages of one request the router says it holds."""
@@ -42,33 +38,51 @@ class Owner:
     holds: Flags
 
 
+@dataclass
+class Located:
+    owners: list[Owner] = field(default_factory=list)
+    # Why the router did not answer.
+    failure: str = ""
+    # The identity of another namespace of the model that has the pages.
+    rival: Mapping[str, str] | None = None
+
+
 class Locator:
     def __init__(self, router: Address | None, own_incarnation: int) -> None:
         self._router, self._own_incarnation = router, own_incarnation
         self._stream: _QueryStream | None = None
 
-    async def owners(self, spec: ShelfSpec, hashes: Sequence[bytes], timeout_s: float) -> list[Owner]:
+    async def locate(self, spec: ShelfSpec, hashes: list[bytes], timeout_s: float) -> Located:
         """The holders of any shard of `spec`'s namespace. Leaves part of `timeout_s` for a local answer."""
         if self._router is None:
-            return []
+            return Located()
         if self._stream is None or self._stream.failure:
             self._stream = _QueryStream(self._router)
         stream, wait_s = self._stream, min(0.8 * timeout_s, _PATIENCE_S)
+        query = router_pb2.Query(
+            keys=pack(spec.router_keys(hashes)), family=spec.family, probes=probes(hashes)
+        )
         try:
             async with asyncio.timeout(wait_s):
-                answer = await stream.ask(router_pb2.Query(keys=pack(spec.router_keys(hashes))))
-            return [
+                answer = await stream.ask(query)
+            owners = [
                 _owner(holding, len(hashes))
                 for holding in answer.holdings
                 if holding.node.incarnation != self._own_incarnation
             ]
+            return Located(owners, rival=answer.rival.fields if answer.HasField("rival") else None)
         except TimeoutError:
             cause = f"no answer in {wait_s:.3g} s"
             if wait_s == _PATIENCE_S:
                 stream.fail(cause)
         except (StreamError, ValueError) as error:
             cause = str(error)
-        raise RouterUnavailableError(f"router {self._router}: {cause}")
+        return Located(failure=f"router {self._router}: {cause}")
+
+
+def probes(hashes: list[bytes]) -> list[bytes]:
+    """The pages to look for among rivals. A windowed group holds a prefix's last page, but not its first."""
+    return hashes[:1] + hashes[-1:]
 
 
 def _owner(holding: router_pb2.Holding, pages: int) -> Owner:

@@ -1,42 +1,88 @@
-"""Which pages exist, here or elsewhere."""
+"""Which pages exist, here or elsewhere, and why none may."""
 
-from collections.abc import Sequence
-
-import numpy as np
+import asyncio
+import time
+from collections.abc import Mapping
 
 from kvrouterd.node.context import NodeContext
-from kvrouterd.node.locator import Locator, RouterUnavailableError
+from kvrouterd.node.locator import Located, Locator, probes
 from kvrouterd.store.shelf import ABSENT, Shelf
-from kvrouterd_client._identity import Shard, whole_pages
+from kvrouterd_client._identity import Shard, ShelfSpec, any_of, difference, whole_pages
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._wire import Flags
 
+# A lookup that waits asks again after a tenth of the time that it has waited, within these bounds.
+_MIN_RETRY_S, _MAX_RETRY_S = 0.002, 0.025
+
 
 async def look_up(
-    node: NodeContext, locator: Locator, shelves: Sequence[Shelf], hashes: list[bytes], timeout_s: float
+    node: NodeContext,
+    locator: Locator,
+    first_pages: Mapping[Shelf, int],
+    hashes: list[bytes],
+    timeout_s: float,
+    wait: bool,
+) -> engine_pb2.Coverage:
+    started_s = time.monotonic()
+    while True:
+        answer, status = await _survey(
+            node, locator, first_pages, hashes, started_s + timeout_s - time.monotonic()
+        )
+        waited_s = time.monotonic() - started_s
+        if not wait or status == common_pb2.STATUS_OK or waited_s + 2 * _MAX_RETRY_S > timeout_s:
+            node.metrics.finished("lookup", status, waited_s)
+            return answer
+        await asyncio.sleep(min(max(waited_s / 10, _MIN_RETRY_S), _MAX_RETRY_S))
+
+
+def explain_miss(node: NodeContext, spec: ShelfSpec, hashes: list[bytes], located: Located) -> str:
+    """How the pages were registered where they exist, if that is why they cannot be had. Otherwise empty."""
+    here = [
+        shelf.spec for shelf in node.shelves_of(spec.family) if (shelf.find(probes(hashes)) != ABSENT).any()
+    ]
+    shards = [owner.shard for owner in located.owners]
+    shards += [other.shard for other in here if other.namespace == spec.namespace]
+    if any(shard[:3] == spec.shard[:3] and shard != spec.shard for shard in shards):
+        return "they were stored with another layout: this shard's layers, parts or shapes differ"
+    rival = located.rival or next((other.identity for other in here), None)
+    if shards or not rival or not (fields := difference(spec.identity, rival)):
+        return ""
+    return f"they were stored with another layout: {fields}"
+
+
+async def _survey(
+    node: NodeContext,
+    locator: Locator,
+    first_pages: Mapping[Shelf, int],
+    hashes: list[bytes],
+    timeout_s: float,
 ) -> tuple[engine_pb2.Coverage, int]:
-    """Returns the answer, and its status for the metrics."""
-    spec, answer = shelves[0].spec, engine_pb2.Coverage()
+    spec, answer = next(iter(first_pages)).spec, engine_pb2.Coverage()
     present: dict[Shard, Flags] = {}
 
     def add(shard: Shard, flags: Flags) -> None:
-        present[shard] = np.logical_or(present[shard], flags) if shard in present else flags
+        present[shard] = present[shard] | flags if shard in present else flags
 
     def complete() -> bool:
-        return all(whole_pages(present, shelf.spec.shard, len(hashes)).all() for shelf in shelves)
+        return all(
+            any_of(whole_pages(present, shelf.spec.shard).values(), len(hashes))[first_page:].all()
+            for shelf, first_page in first_pages.items()
+        )
 
-    for shard, shelf in node.shelves_in(spec.namespace):
-        if shelf.row_by_hash:
-            add(shard, shelf.find(hashes) != ABSENT)
+    for shelf in node.shelves_of(spec.family):
+        if shelf.spec.namespace == spec.namespace and (flags := shelf.find(hashes) != ABSENT).any():
+            add(shelf.spec.shard, flags)
     status = common_pb2.STATUS_OK
     if not complete():
-        try:
-            for owner in await locator.owners(spec, hashes, timeout_s):
-                add(owner.shard, owner.holds)
-            status = common_pb2.STATUS_OK if complete() else common_pb2.STATUS_MISS
-        except RouterUnavailableError as error:
-            answer.router_error, status = str(error), common_pb2.STATUS_UNAVAILABLE
+        located = await locator.locate(spec, hashes, timeout_s)
+        for owner in located.owners:
+            add(owner.shard, owner.holds)
+        if not complete():
+            answer.router_error, answer.difference = (
+                located.failure,
+                explain_miss(node, spec, hashes, located),
+            )
+            status = common_pb2.STATUS_UNAVAILABLE if located.failure else common_pb2.STATUS_MISS
     for shard, flags in present.items():
-        if flags.any():
-            answer.shards.add(shard=shard.to_message(), present=flags.tobytes())
+        answer.shards.add(shard=shard.to_message(), present=flags.tobytes())
     return answer, status

@@ -1,14 +1,17 @@
 """A node's Prometheus metrics. Every label value exists from the start, at zero."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvrouterd.node.holds import Holds
 from kvrouterd.serving.daemon import LATENCY_BUCKETS_S, new_registry
+from kvrouterd.store.shelf import Shelf
 from kvrouterd.store.store import Store
 from kvrouterd_client._proto import common_pb2
+from kvrouterd_client._wire import DOMAINS
 
 _OPERATIONS = ("store", "lookup", "load", "source_write")
 _OUTCOMES: dict[int, str] = {
@@ -17,9 +20,9 @@ _OUTCOMES: dict[int, str] = {
 
 
 class NodeMetrics:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, holds: Holds, shelves: Mapping[bytes, Shelf]) -> None:
         self.registry = new_registry("node")
-        self.registry.register(_StoreCollector(store))
+        self.registry.register(_StoreCollector(store, holds, shelves))
         operations = Counter(
             "kvrouterd_operations", "Finished operations.", ["op", "outcome"], registry=self.registry
         )
@@ -47,6 +50,9 @@ class NodeMetrics:
             "Pages that loads asked for, by where they were found.",
             "source",
             ("local", "remote", "none"),
+        )
+        self.source_messages = self._counters(
+            "kvrouterd_source_messages", "UCX messages sent to peers.", "form", ("run", "span", "packed")
         )
         self.peer_failures = self._counter(
             "kvrouterd_peer_failures", "Links to owners that broke or stalled."
@@ -76,12 +82,24 @@ class NodeMetrics:
 
 
 class _StoreCollector(Collector):
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, holds: Holds, shelves: Mapping[bytes, Shelf]) -> None:
+        self._store, self._holds, self._shelves = store, holds, shelves
 
     def collect(self) -> Iterator[Metric]:
         store = self._store
-        yield GaugeMetricFamily("kvrouterd_claimed_pages", "Pages in use by a transfer.", store.claimed_pages)
+        claimed_pages = store.claimed_pages - self._holds.pages
+        yield GaugeMetricFamily("kvrouterd_claimed_pages", "Pages in use by a transfer.", claimed_pages)
+        yield GaugeMetricFamily("kvrouterd_offered_pages", "Pages held for handoffs.", self._holds.pages)
+        yield _labelled(
+            CounterMetricFamily, "offers", "Offers that have ended.", "outcome", self._holds.ended
+        )
+        domain_bytes = dict.fromkeys(DOMAINS, 0)
+        for shelf in self._shelves.values():
+            if (domain := shelf.spec.identity.get("domain")) in domain_bytes:
+                domain_bytes[domain] += len(shelf.row_by_hash) * shelf.page_bytes
+        yield _labelled(
+            GaugeMetricFamily, "domain_bytes", "Pool space of each domain.", "domain", domain_bytes
+        )
         for family, name, meaning, value in (
             (GaugeMetricFamily, "pool_capacity_bytes", "The pool's size.", store.capacity_bytes),
             (
@@ -93,9 +111,7 @@ class _StoreCollector(Collector):
             (GaugeMetricFamily, "pool_pages", "Pages held and announced.", store.kept_pages),
             (CounterMetricFamily, "evicted_pages", "Pages dropped to make room.", store.evicted_pages),
         ):
-            metric = family(f"kvrouterd_{name}", meaning, labels=["tier"])
-            metric.add_metric(["host"], value)
-            yield metric
+            yield _labelled(family, name, meaning, "tier", {"host": value})
 
 
 class _PeerCollector(Collector):
@@ -105,9 +121,20 @@ class _PeerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         transports = list(self._transports())
         yield GaugeMetricFamily("kvrouterd_peers", "Owners that this node has a link to.", len(transports))
-        family = GaugeMetricFamily(
-            "kvrouterd_peer_transports", "Those links, by what UCX chose for them.", labels=["transport"]
+        counts = {transport: transports.count(transport) for transport in transports}
+        yield _labelled(
+            GaugeMetricFamily, "peer_transports", "Those links, by transport.", "transport", counts
         )
-        for transport in sorted(set(transports)):
-            family.add_metric([transport], transports.count(transport))
-        yield family
+
+
+def _labelled(
+    family: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    meaning: str,
+    label: str,
+    values: Mapping[str, int],
+) -> Metric:
+    metric = family(f"kvrouterd_{name}", meaning, labels=[label])
+    for label_value, value in values.items():
+        metric.add_metric([label_value], value)
+    return metric

@@ -21,10 +21,12 @@ from kvrouterd.serving.streams import (
     until_first_ends,
 )
 from kvrouterd.transport.ucx import Endpoint
-from kvrouterd_client._proto import peer_pb2, peer_pb2_grpc
+from kvrouterd_client._proto import common_pb2, peer_pb2, peer_pb2_grpc
 from kvrouterd_client._wire import Bytes
 
 log = logging.getLogger(__name__)
+
+Notice = peer_pb2.Suspect | common_pb2.Settlement
 
 
 @dataclass(eq=False)
@@ -49,7 +51,7 @@ class OwnerLink:
         )
         self._node = node
         self._endpoint: Endpoint | None = None
-        self._outbox: Outbox[peer_pb2.Pull | peer_pb2.Suspect] = Outbox(max_items=1)
+        self._outbox: Outbox[peer_pb2.Pull | Notice] = Outbox(max_items=1)
         self._unanswered: deque[Request] = deque()
         # Tags are matched across all of a worker's endpoints, so each link starts at a random one.
         self._next_tag = secrets.randbits(63)
@@ -61,8 +63,9 @@ class OwnerLink:
         if self._endpoint:
             self._post(self._endpoint, request)
 
-    def report_corrupt(self, suspect: peer_pb2.Suspect) -> None:
-        self._outbox.put(suspect)
+    def notify(self, notice: Notice) -> None:
+        """Best effort: a notice is lost with its link."""
+        self._outbox.put(notice)
 
     def fail(self, cause: str) -> None:
         if self.failure:
@@ -129,10 +132,11 @@ class OwnerLink:
             request.on_done(None if self.failure else request.answer)
 
 
-async def _write(call: Any, items: list[peer_pb2.Pull | peer_pb2.Suspect]) -> None:
+async def _write(call: Any, items: list[peer_pb2.Pull | Notice]) -> None:
     await call.write(
         peer_pb2.LinkRequest(
             pulls=[item for item in items if isinstance(item, peer_pb2.Pull)],
             suspects=[item for item in items if isinstance(item, peer_pb2.Suspect)],
+            settlements=[item for item in items if isinstance(item, common_pb2.Settlement)],
         )
     )

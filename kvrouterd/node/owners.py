@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from kvrouterd.node.locator import Owner
 from kvrouterd_client._wire import leading_true
@@ -12,12 +12,12 @@ _ATTEMPTS_PER_OWNER = 2
 
 
 class OwnerChoice:
-    def __init__(self, avoided: Iterable[int], is_suspect: Callable[[int], bool]) -> None:
+    def __init__(self, is_suspect: Callable[[int], bool]) -> None:
         self.located = False
         # Why a page that exists may not have come.
         self.failure: str | None = None
         self._owners: list[Owner] = []
-        self._failures = Counter(dict.fromkeys(avoided, _ATTEMPTS_PER_OWNER))
+        self._failures = Counter[int]()
         self._is_suspect = is_suspect
         self._current: Owner | None = None
 
@@ -53,7 +53,7 @@ class OwnerChoice:
     def lacks(self, incarnation: int, page: int) -> None:
         for owner in self._owners:
             if owner.incarnation == incarnation:
-                owner.holds[page] = False
+                owner.holds[page : page + 1] = False
 
     def failed(self, incarnation: int, cause: str) -> None:
         self._failures[incarnation] += 1

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import secrets
-import time
 from functools import partial
 from typing import Any
 
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _MAX_SHELVES = 4096
 _MAX_QUEUED_EVENTS = 1024
-# A client that has not finished a load this long after its deadline is frozen, and loses its claims.
+# A client that has not finished this long after its deadline is frozen, and loses its claims.
 _CLAIM_GRACE_S = 1.0
 _LOCK_POLL_S = 0.1
 
@@ -64,6 +63,7 @@ class _Session:
         self._outbox: Outbox[engine_pb2.Event] = Outbox(_MAX_QUEUED_EVENTS)
         self._shelves: dict[int, Shelf | str] = {}  # A string says why the registration was refused.
         self._lookups: dict[int, asyncio.Task[None]] = {}
+        self._settling: set[int] = set()
         self._stores: dict[int, Intake] = {}
         self._loads: dict[int, tuple[Load, asyncio.TimerHandle]] = {}
 
@@ -86,7 +86,7 @@ class _Session:
     async def _close_stores(self) -> None:
         """A broken stream does not prove that the client has stopped writing. Its lock does."""
         for store in self._stores.values():
-            store.release_sealed()
+            store.lapse()
         writable = any(store.may_be_written for store in self._stores.values())
         while writable and self._node.pool.is_locked(self._lock_offset):
             await asyncio.sleep(_LOCK_POLL_S)
@@ -136,7 +136,7 @@ class _Session:
                 self._finish(operation, command.finish)
             case "register":
                 self._register(operation, command.register)
-            case "lookup" | "store" | "load":
+            case "lookup" | "store" | "load" | "settle":
                 self._start(command)
             case _:
                 raise ValueError(f"unexpected command: {kind}")
@@ -160,7 +160,7 @@ class _Session:
         self._outbox.put(engine_pb2.Event(id=handle, end=engine_pb2.End(status=common_pb2.STATUS_OK)))
 
     def _start(self, command: engine_pb2.Command) -> None:
-        operation, running = command.id, (self._lookups, self._stores, self._loads)
+        operation, running = command.id, (self._lookups, self._stores, self._loads, self._settling)
         if any(operation in operations for operations in running):
             raise ValueError(f"operation {operation} is in progress already")
         if sum(len(operations) for operations in running) >= MAX_OPERATIONS:
@@ -169,24 +169,61 @@ class _Session:
             self._start_load(operation, command.load)
         elif command.HasField("store"):
             request = command.store
-            store = Intake(self._node, self._shelf(request.shelf), split_hashes(request.hashes))
+            _timeout_s(request.hold.ttl_ms)
+            hold = request.hold if request.HasField("hold") else None
+            store = Intake(
+                self._node,
+                self._shelf(request.shelf),
+                split_hashes(request.hashes),
+                hold,
+                _timeout_s(request.timeout_ms) + _CLAIM_GRACE_S,
+            )
             self._stores[operation] = store
             self._outbox.put(engine_pb2.Event(id=operation, reserved=store.reserved()))
+        elif command.HasField("lookup"):
+            self._start_lookup(operation, command.lookup)
         else:
-            shelves = [self._shelf(handle) for handle in set(command.lookup.shelves)]
-            if len({shelf.spec.namespace for shelf in shelves}) != 1:
-                raise ValueError("a lookup must name shelves of exactly one namespace")
-            hashes, timeout_s = split_hashes(command.lookup.hashes), _timeout_s(command.lookup.timeout_ms)
-            self._lookups[operation] = spawn(self._look_up(operation, shelves, hashes, timeout_s))
+            self._start_settling(operation, command.settle)
 
-    async def _look_up(
-        self, operation: int, shelves: list[Shelf], hashes: list[bytes], timeout_s: float
-    ) -> None:
-        started_s = time.monotonic()
-        coverage, status = await look_up(self._node, self._service.locator, shelves, hashes, timeout_s)
-        del self._lookups[operation]
-        self._outbox.put(engine_pb2.Event(id=operation, coverage=coverage))
-        self._node.metrics.finished("lookup", status, time.monotonic() - started_s)
+    def _start_lookup(self, operation: int, request: engine_pb2.Lookup) -> None:
+        shelves = [self._shelf(handle) for handle in request.shelves]
+        if len({shelf.spec.namespace for shelf in shelves}) != 1:
+            raise ValueError("a lookup must name shelves of exactly one namespace")
+        if len(request.first_pages) not in (0, len(shelves)):
+            raise ValueError(f"got {len(request.first_pages)} first pages for {len(shelves)} shelves")
+        first_pages = dict(zip(shelves, request.first_pages or [0] * len(shelves), strict=True))
+        hashes, timeout_s = split_hashes(request.hashes), _timeout_s(request.timeout_ms)
+
+        async def answer() -> None:
+            coverage = await look_up(
+                self._node, self._service.locator, first_pages, hashes, timeout_s, request.wait
+            )
+            del self._lookups[operation]
+            self._outbox.put(engine_pb2.Event(id=operation, coverage=coverage))
+
+        self._lookups[operation] = spawn(answer())
+
+    def _start_settling(self, operation: int, request: engine_pb2.Settle) -> None:
+        service, settlement, spec = self._service, request.settlement, self._shelf(request.shelf).spec
+        held_here = self._node.holds.settle(settlement)
+
+        async def tell_owners() -> None:
+            located = await service.locator.locate(spec, [settlement.name], MAX_TIMEOUT_S)
+            for owner in located.owners:
+                service.fetcher.link(owner).notify(settlement)
+            end = engine_pb2.End(status=common_pb2.STATUS_OK)
+            if not (held_here or located.owners):
+                end.status = common_pb2.STATUS_UNAVAILABLE if located.failure else common_pb2.STATUS_MISS
+                end.detail = located.failure or "nothing is on offer under this id"
+            self._settling.discard(operation)
+            if not settlement.takers:
+                self._outbox.put(engine_pb2.Event(id=operation, end=end))
+
+        # Neither a taker nor its session waits for the owners to hear.
+        self._settling.add(operation)
+        spawn(tell_owners())
+        if settlement.takers:
+            self._outbox.put(engine_pb2.Event(id=operation, end=engine_pb2.End(status=common_pb2.STATUS_OK)))
 
     def _start_load(self, operation: int, request: engine_pb2.Load) -> None:
         service, lapse_s = self._service, _timeout_s(request.timeout_ms) + _CLAIM_GRACE_S
@@ -210,6 +247,8 @@ class _Session:
             if finish.status == common_pb2.STATUS_CORRUPT:
                 self._loads[operation][0].report_corrupt(finish.corrupt_page)
             self._close_load(operation, finish.status)
+        elif operation in self._lookups:
+            self._lookups.pop(operation).cancel()
 
     def _lapse(self, operation: int) -> None:
         log.warning("a client did not finish a load by its deadline; taking back its claims")

@@ -9,24 +9,24 @@ import numpy as np
 
 from kvrouterd.node import peer_link
 from kvrouterd.node.context import NodeContext
+from kvrouterd.node.shipment import PackingBuffers, Shipment
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import Outbox, messages, read, until_first_ends
-from kvrouterd.store.shelf import ABSENT, Shelf
+from kvrouterd.store.shelf import Shelf
 from kvrouterd.transport.ucx import Endpoint
 from kvrouterd_client._proto import common_pb2, peer_pb2
-from kvrouterd_client._wire import MAX_REQUEST_PAGES, Bytes, Integers, leading_true, pack, runs, split_hashes
+from kvrouterd_client._wire import MAX_REQUEST_PAGES, split_hashes
 
 # A reader's further pulls wait in its stream while this much is in flight.
 _MAX_LINK_BYTES = 64 << 20
 _MAX_LINK_PULLS = 256
 _REMEMBERED_LOADS = 256
-_NOTHING = np.zeros(0, np.uint8)
 
 
 class PeerService:
     def __init__(self, node: NodeContext) -> None:
         self._node = node
-        self._buffers = _PackingBuffers()
+        self._buffers = PackingBuffers()
 
     async def Link(self, _: Any, context: Any) -> None:
         await serve_stream(context, self._serve(context))
@@ -42,23 +42,8 @@ class PeerService:
             endpoint.close()
 
 
-class _PackingBuffers:
-    """Recycled and never freed, so that UCX registers each once, and it stays mapped for a late reader."""
-
-    def __init__(self) -> None:
-        self._idle: dict[int, list[Bytes]] = {}
-
-    def take(self, size_bytes: int) -> Bytes:
-        size_bytes = 1 << (size_bytes - 1).bit_length()
-        return idle.pop() if (idle := self._idle.get(size_bytes)) else np.empty(size_bytes, np.uint8)
-
-    def give_back(self, buffers: list[Bytes]) -> None:
-        for buffer in buffers:
-            self._idle.setdefault(len(buffer), []).append(buffer)
-
-
 class _ReaderLink:
-    def __init__(self, node: NodeContext, endpoint: Endpoint, buffers: _PackingBuffers) -> None:
+    def __init__(self, node: NodeContext, endpoint: Endpoint, buffers: PackingBuffers) -> None:
         self._node, self._endpoint, self._buffers = node, endpoint, buffers
         self._outbox: Outbox[peer_pb2.Pulled] = Outbox(_MAX_LINK_PULLS)
         # Longer than the reader's, so that the end that waits for the pages decides first.
@@ -79,6 +64,8 @@ class _ReaderLink:
             for suspect in request.suspects:
                 self._check(suspect)
                 await asyncio.sleep(0)
+            for settlement in request.settlements:
+                self._node.holds.settle(settlement)
             for pull in request.pulls:
                 await self._outbox.room()
                 while self._sending_bytes >= _MAX_LINK_BYTES or self._watchdog.in_flight >= _MAX_LINK_PULLS:
@@ -96,22 +83,12 @@ class _ReaderLink:
         node, hashes, started_s = self._node, split_hashes(pull.hashes), time.monotonic()
         shelf = node.shelves.get(pull.shelf_id)
         _check_pull(pull, len(hashes), shelf)
-        rows = np.zeros(0, np.int64)
-        buffers, borrowed = [_NOTHING] * len(pull.message_pages), list[Bytes]()
-        answer = peer_pb2.Pulled()
-        if shelf:
-            rows = shelf.find(hashes)
-            rows = rows[: leading_true(rows != ABSENT)]
-            bands = slice(pull.band, pull.band + 1) if pull.HasField("band") else slice(0, shelf.bands)
-            buffers = self._messages(shelf, rows, bands, pull, borrowed)
-            answer = peer_pb2.Pulled(pages=len(rows), checksums=pack(node.store.table.checksums[rows, bands]))
-        node.store.claim(rows)
+        shipment = Shipment(node, self._buffers, shelf, hashes, pull)
+        rows, size_bytes = shipment.rows, len(shipment.rows) * shipment.page_bytes
         node.store.order.touch(rows, self._use(pull.load_id), pull.position + np.arange(len(rows)))
-        size_bytes = sum(map(len, buffers))
 
         def on_sent(error: str | None) -> None:
-            node.release(rows)
-            self._buffers.give_back(borrowed)
+            shipment.release()
             self._sending_bytes -= size_bytes
             self._watchdog.ended()
             self._sent.set()
@@ -122,32 +99,8 @@ class _ReaderLink:
 
         self._sending_bytes += size_bytes
         self._watchdog.began()
-        self._outbox.put(answer)
-        self._endpoint.send(buffers, pull.first_tag, on_sent)
-
-    def _messages(
-        self, shelf: Shelf, rows: Integers, bands: slice, pull: peer_pb2.Pull, borrowed: list[Bytes]
-    ) -> list[Bytes]:
-        """Each message's bytes: in place where they are one run, otherwise packed into a buffer."""
-        first_byte, end_byte = shelf.spec.band_starts[bands.start], shelf.spec.band_starts[bands.stop]
-        all_offsets, first_page, buffers = self._node.store.table.offset[rows], 0, []
-        for pages in pull.message_pages:
-            offsets = all_offsets[first_page : first_page + pages]
-            first_page += pages
-            pieces = [
-                self._node.page_run(shelf, int(offsets[start]), stop - start)[:, first_byte:end_byte]
-                for start, stop in runs(offsets, shelf.page_bytes)
-            ]
-            if not pieces:
-                buffers.append(_NOTHING)
-            elif len(pieces) == 1 and pieces[0].flags.c_contiguous:
-                buffers.append(pieces[0].reshape(-1))
-            else:
-                size_bytes = len(offsets) * (end_byte - first_byte)
-                borrowed.append(self._buffers.take(size_bytes))
-                buffers.append(borrowed[-1][:size_bytes])
-                np.concatenate(pieces, out=buffers[-1].reshape(len(offsets), -1))
-        return buffers
+        self._outbox.put(shipment.answer)
+        self._endpoint.send(shipment.messages, pull.first_tag, on_sent)
 
     def _use(self, load_id: int) -> int:
         if load_id not in self._use_by_load:
@@ -160,6 +113,8 @@ class _ReaderLink:
 def _check_pull(pull: peer_pb2.Pull, pages: int, shelf: Shelf | None) -> None:
     if sum(pull.message_pages) != pages or not all(pull.message_pages):
         raise ValueError(f"a pull's messages must each have pages, and {pages} together")
+    if len(pull.spare_pages) not in (0, len(pull.message_pages)) or sum(pull.spare_pages) > pages:
+        raise ValueError("spare room must be given for each message or none, and at most double the pull")
     if pull.position + pages > MAX_REQUEST_PAGES:
         raise ValueError(f"position {pull.position} is past the limit of {MAX_REQUEST_PAGES} pages")
     if shelf and pull.band >= shelf.bands:

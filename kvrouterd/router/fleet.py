@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 from kvrouterd.router.index import Index
 from kvrouterd.serving.address import Address
-from kvrouterd_client._identity import Shard
+from kvrouterd_client._identity import Shard, check_identity, digest, family_of, router_keys
 from kvrouterd_client._proto import common_pb2, router_pb2
 from kvrouterd_client._wire import MAX_REQUEST_PAGES, unpack_digests
 
 MAX_SHARDS_PER_NODE = 4096
+_REMEMBERED_NAMESPACES = 256
 
 
 class StaleInventoryError(Exception):
@@ -22,6 +23,14 @@ class Member:
     node: router_pb2.Node
     next_sequence: int = 0
     holders: dict[tuple[Shard, int], int] = field(default_factory=dict)
+    # Its latest namespaces, as (family, namespace), oldest first.
+    namespaces: list[tuple[bytes, bytes]] = field(default_factory=list)
+
+
+@dataclass
+class _Namespace:
+    identity: dict[str, str]
+    mentions: int = 0
 
 
 class Fleet:
@@ -29,6 +38,7 @@ class Fleet:
         self.index = Index()
         self.members: dict[str, Member] = {}
         self._holdings: dict[int, router_pb2.Holding] = {}
+        self._families: dict[bytes, dict[bytes, _Namespace]] = {}
 
     def join(self, node: router_pb2.Node) -> Member:
         Address.parse(node.address)
@@ -47,6 +57,7 @@ class Fleet:
             for holder in member.holders.values():
                 self.index.drop_holder(holder)
                 del self._holdings[holder]
+            self._forget_namespaces(member, keep=0)
 
     def apply(self, member: Member, report: router_pb2.InventoryRequest) -> int:
         """Returns the number of page events applied."""
@@ -56,6 +67,8 @@ class Fleet:
             self.leave(member)
             raise StaleInventoryError(f"expected sequence {member.next_sequence}, got {report.sequence}")
         member.next_sequence += 1
+        for namespace in report.namespaces:
+            self._remember(member, dict(namespace.fields))
         events = 0
         for change in report.changes:
             holder = self._holder(member, change)
@@ -72,7 +85,29 @@ class Fleet:
         for holder, runs in self.index.match(keys).items():
             answer.holdings.append(self._holdings[holder])
             answer.holdings[-1].runs.extend(runs)
+        if not answer.holdings:
+            for namespace, known in self._families.get(query.family, {}).items():
+                if self.index.match(router_keys(query.probes[:2], namespace)):
+                    answer.rival.fields.update(known.identity)
+                    break
         return answer
+
+    def _remember(self, member: Member, identity: dict[str, str]) -> None:
+        check_identity(identity)
+        family, namespace = family_of(identity), digest(identity)
+        self._families.setdefault(family, {}).setdefault(namespace, _Namespace(identity)).mentions += 1
+        member.namespaces.append((family, namespace))
+        self._forget_namespaces(member, keep=_REMEMBERED_NAMESPACES)
+
+    def _forget_namespaces(self, member: Member, keep: int) -> None:
+        while len(member.namespaces) > keep:
+            family, namespace = member.namespaces.pop(0)
+            known = self._families[family]
+            known[namespace].mentions -= 1
+            if not known[namespace].mentions:
+                del known[namespace]
+            if not known:
+                del self._families[family]
 
     def _holder(self, member: Member, change: router_pb2.Change) -> int:
         shard = Shard.from_message(change.shard)

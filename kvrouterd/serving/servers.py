@@ -18,7 +18,7 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from kvrouterd.errors import StartupError
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.streams import STREAM_ERRORS, describe
-from kvrouterd_client._wire import MAX_MESSAGE_BYTES
+from kvrouterd_client._wire import MAX_MESSAGE_BYTES, unix_target
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ async def grpc_server(
     )
     try:
         _check_can_listen(where)
-        server.add_insecure_port(f"unix:{where}" if isinstance(where, Path) else str(where))
+        server.add_insecure_port(unix_target(where) if isinstance(where, Path) else str(where))
     except (OSError, RuntimeError) as error:
         raise _cannot_listen(where, error) from None
     await server.start()
@@ -94,7 +94,7 @@ def _check_can_listen(where: Address | Path) -> None:
     """Raises the system's own reason, which gRPC would not give."""
     if isinstance(where, Address):
         family = socket.AF_INET6 if ":" in where.host else socket.AF_INET
-        socket.create_server(where, family=family).close()
+        socket.create_server((where.host, where.port), family=family).close()
         return
     where.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with socket.socket(socket.AF_UNIX) as probe:

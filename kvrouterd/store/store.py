@@ -34,6 +34,8 @@ class Store:
         self._allocator = Allocator(capacity_bytes)
         self._observer = observer
         self._max_pages = max_pages
+        # Built when first asked for, since only spans across gaps need it.
+        self._row_by_offset: dict[int, int] | None = None
 
     @property
     def free_bytes(self) -> int:
@@ -56,6 +58,8 @@ class Store:
         self.table.offset[rows] = offsets
         self.table.shelf[rows] = shelf
         self.table.rank[rows] = 0
+        if self._row_by_offset is not None:
+            self._row_by_offset.update(zip(offsets.tolist(), rows.tolist(), strict=True))
         self.claim(rows)
         return rows
 
@@ -132,6 +136,20 @@ class Store:
             self._observer(shelf, self.table.page_hash[kept].tolist(), False)
         self._free(rows[self.table.claims[rows] == 0])
 
+    def span(self, shelf: Shelf, first_offset: int, pages: int) -> Integers | None:
+        """The rows of the pages that lie end to end from an offset, if all are visible pages of `shelf`."""
+        table = self.table
+        if self._row_by_offset is None:
+            used = np.flatnonzero(table.state)
+            self._row_by_offset = dict(zip(table.offset[used].tolist(), used.tolist(), strict=True))
+        offsets = range(first_offset, first_offset + pages * shelf.page_bytes, shelf.page_bytes)
+        rows = np.array([self._row_by_offset.get(offset, ABSENT) for offset in offsets])
+        return (
+            rows
+            if ((rows != ABSENT) & (table.shelf[rows] == shelf) & (table.state[rows] > State.HIDDEN)).all()
+            else None
+        )
+
     def kept_in(self, first_row: int, end_row: int) -> Iterator[tuple[Shelf, list[bytes]]]:
         """The kept pages in a range of rows, for a snapshot that is taken a slice at a time."""
         rows = first_row + np.flatnonzero(self.table.state[first_row:end_row] == State.KEPT)
@@ -164,6 +182,8 @@ class Store:
             assert getattr(self, name) == counted[name], f"{name} is miscounted"
         for shelf, directory in directories.items():
             assert shelf.row_by_hash == directory, "a shelf and the table differ"
+        if self._row_by_offset is not None:
+            assert self._row_by_offset == {table.offset[row]: row for row in np.flatnonzero(~unused)}
         starts, ends = zip(*sorted(extents), strict=True)
         assert (*starts, self.capacity_bytes) == (0, *ends), "pages and free space do not tile the pool"
 
@@ -183,6 +203,9 @@ class Store:
             offsets = np.sort(self.table.offset[rows])
             for start, stop in runs(offsets, page_bytes):
                 self._allocator.free(int(offsets[start]), int(offsets[stop - 1]) + page_bytes)
+            if self._row_by_offset is not None:
+                for offset in offsets.tolist():
+                    del self._row_by_offset[offset]
             self.table.give_back(rows)
 
     def _count_claimed(self, rows: Integers, pages: int) -> None:

@@ -1,7 +1,8 @@
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Optional as _Optional
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -52,3 +53,28 @@ class Shard(_message.Message):
     count: int
     layout_tag: int
     def __init__(self, group: _Optional[int] = ..., index: _Optional[int] = ..., count: _Optional[int] = ..., layout_tag: _Optional[int] = ...) -> None: ...
+
+class Identity(_message.Message):
+    __slots__ = ("fields",)
+    class FieldsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    fields: _containers.ScalarMap[str, str]
+    def __init__(self, fields: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Settlement(_message.Message):
+    __slots__ = ("name", "offer_id", "taker", "takers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OFFER_ID_FIELD_NUMBER: _ClassVar[int]
+    TAKER_FIELD_NUMBER: _ClassVar[int]
+    TAKERS_FIELD_NUMBER: _ClassVar[int]
+    name: bytes
+    offer_id: int
+    taker: int
+    takers: int
+    def __init__(self, name: _Optional[bytes] = ..., offer_id: _Optional[int] = ..., taker: _Optional[int] = ..., takers: _Optional[int] = ...) -> None: ...

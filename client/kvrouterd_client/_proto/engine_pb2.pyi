@@ -19,7 +19,7 @@ class SessionResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish")
+    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish", "settle")
     ID_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REGISTER_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,7 @@ class Command(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
+    SETTLE_FIELD_NUMBER: _ClassVar[int]
     id: int
     hello: Hello
     register: Register
@@ -38,7 +39,8 @@ class Command(_message.Message):
     load: Load
     release: Release
     finish: Finish
-    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+    settle: Settle
+    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("id", "welcome", "coverage", "reserved", "chunk", "end")
@@ -94,22 +96,28 @@ class Register(_message.Message):
     def __init__(self, identity: _Optional[_Mapping[str, str]] = ..., shard: _Optional[_Union[_common_pb2.Shard, _Mapping]] = ..., band_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Lookup(_message.Message):
-    __slots__ = ("shelves", "hashes", "timeout_ms")
+    __slots__ = ("shelves", "hashes", "timeout_ms", "first_pages", "wait")
     SHELVES_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PAGES_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
     shelves: _containers.RepeatedScalarFieldContainer[int]
     hashes: _common_pb2.PageHashes
     timeout_ms: int
-    def __init__(self, shelves: _Optional[_Iterable[int]] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+    first_pages: _containers.RepeatedScalarFieldContainer[int]
+    wait: bool
+    def __init__(self, shelves: _Optional[_Iterable[int]] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., first_pages: _Optional[_Iterable[int]] = ..., wait: bool = ...) -> None: ...
 
 class Coverage(_message.Message):
-    __slots__ = ("shards", "router_error")
+    __slots__ = ("shards", "router_error", "difference")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     ROUTER_ERROR_FIELD_NUMBER: _ClassVar[int]
+    DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
     shards: _containers.RepeatedCompositeFieldContainer[ShardCoverage]
     router_error: str
-    def __init__(self, shards: _Optional[_Iterable[_Union[ShardCoverage, _Mapping]]] = ..., router_error: _Optional[str] = ...) -> None: ...
+    difference: str
+    def __init__(self, shards: _Optional[_Iterable[_Union[ShardCoverage, _Mapping]]] = ..., router_error: _Optional[str] = ..., difference: _Optional[str] = ...) -> None: ...
 
 class ShardCoverage(_message.Message):
     __slots__ = ("shard", "present")
@@ -120,12 +128,34 @@ class ShardCoverage(_message.Message):
     def __init__(self, shard: _Optional[_Union[_common_pb2.Shard, _Mapping]] = ..., present: _Optional[bytes] = ...) -> None: ...
 
 class Store(_message.Message):
-    __slots__ = ("shelf", "hashes")
+    __slots__ = ("shelf", "hashes", "hold", "timeout_ms")
     SHELF_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     shelf: int
     hashes: _common_pb2.PageHashes
-    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ...) -> None: ...
+    hold: Hold
+    timeout_ms: int
+    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+
+class Hold(_message.Message):
+    __slots__ = ("name", "offer_id", "ttl_ms")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OFFER_ID_FIELD_NUMBER: _ClassVar[int]
+    TTL_MS_FIELD_NUMBER: _ClassVar[int]
+    name: bytes
+    offer_id: int
+    ttl_ms: int
+    def __init__(self, name: _Optional[bytes] = ..., offer_id: _Optional[int] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
+
+class Settle(_message.Message):
+    __slots__ = ("shelf", "settlement")
+    SHELF_FIELD_NUMBER: _ClassVar[int]
+    SETTLEMENT_FIELD_NUMBER: _ClassVar[int]
+    shelf: int
+    settlement: _common_pb2.Settlement
+    def __init__(self, shelf: _Optional[int] = ..., settlement: _Optional[_Union[_common_pb2.Settlement, _Mapping]] = ...) -> None: ...
 
 class Reserved(_message.Message):
     __slots__ = ("positions", "offsets", "held_pages")
@@ -156,8 +186,16 @@ class Load(_message.Message):
     timeout_ms: int
     keep: bool
     layerwise: bool
-    avoid: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[int]] = ...) -> None: ...
+    avoid: _containers.RepeatedCompositeFieldContainer[Copy]
+    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ...) -> None: ...
+
+class Copy(_message.Message):
+    __slots__ = ("source", "page")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    source: int
+    page: int
+    def __init__(self, source: _Optional[int] = ..., page: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("first_page", "first_band", "bands", "offsets", "checksums", "generation", "source")

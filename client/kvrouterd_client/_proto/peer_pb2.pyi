@@ -7,14 +7,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LinkRequest(_message.Message):
-    __slots__ = ("greeting", "pulls", "suspects")
+    __slots__ = ("greeting", "pulls", "suspects", "settlements")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     PULLS_FIELD_NUMBER: _ClassVar[int]
     SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    SETTLEMENTS_FIELD_NUMBER: _ClassVar[int]
     greeting: Greeting
     pulls: _containers.RepeatedCompositeFieldContainer[Pull]
     suspects: _containers.RepeatedCompositeFieldContainer[Suspect]
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., suspects: _Optional[_Iterable[_Union[Suspect, _Mapping]]] = ...) -> None: ...
+    settlements: _containers.RepeatedCompositeFieldContainer[_common_pb2.Settlement]
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., suspects: _Optional[_Iterable[_Union[Suspect, _Mapping]]] = ..., settlements: _Optional[_Iterable[_Union[_common_pb2.Settlement, _Mapping]]] = ...) -> None: ...
 
 class LinkResponse(_message.Message):
     __slots__ = ("greeting", "pulled")
@@ -35,7 +37,7 @@ class Greeting(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., incarnation: _Optional[int] = ..., ucx_address: _Optional[bytes] = ...) -> None: ...
 
 class Pull(_message.Message):
-    __slots__ = ("shelf_id", "hashes", "band", "message_pages", "first_tag", "load_id", "position")
+    __slots__ = ("shelf_id", "hashes", "band", "message_pages", "first_tag", "load_id", "position", "spare_pages")
     SHELF_ID_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     BAND_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +45,7 @@ class Pull(_message.Message):
     FIRST_TAG_FIELD_NUMBER: _ClassVar[int]
     LOAD_ID_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
+    SPARE_PAGES_FIELD_NUMBER: _ClassVar[int]
     shelf_id: bytes
     hashes: _common_pb2.PageHashes
     band: int
@@ -50,15 +53,18 @@ class Pull(_message.Message):
     first_tag: int
     load_id: int
     position: int
-    def __init__(self, shelf_id: _Optional[bytes] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., band: _Optional[int] = ..., message_pages: _Optional[_Iterable[int]] = ..., first_tag: _Optional[int] = ..., load_id: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
+    spare_pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shelf_id: _Optional[bytes] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., band: _Optional[int] = ..., message_pages: _Optional[_Iterable[int]] = ..., first_tag: _Optional[int] = ..., load_id: _Optional[int] = ..., position: _Optional[int] = ..., spare_pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Pulled(_message.Message):
-    __slots__ = ("pages", "checksums")
+    __slots__ = ("pages", "checksums", "places")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
     pages: int
     checksums: bytes
-    def __init__(self, pages: _Optional[int] = ..., checksums: _Optional[bytes] = ...) -> None: ...
+    places: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, pages: _Optional[int] = ..., checksums: _Optional[bytes] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Suspect(_message.Message):
     __slots__ = ("shelf_id", "hashes")

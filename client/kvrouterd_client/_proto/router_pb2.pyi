@@ -15,16 +15,18 @@ class Node(_message.Message):
     def __init__(self, incarnation: _Optional[int] = ..., address: _Optional[str] = ...) -> None: ...
 
 class InventoryRequest(_message.Message):
-    __slots__ = ("sequence", "node", "protocol_version", "changes")
+    __slots__ = ("sequence", "node", "protocol_version", "changes", "namespaces")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     node: Node
     protocol_version: int
     changes: _containers.RepeatedCompositeFieldContainer[Change]
-    def __init__(self, sequence: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., protocol_version: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ...) -> None: ...
+    namespaces: _containers.RepeatedCompositeFieldContainer[_common_pb2.Identity]
+    def __init__(self, sequence: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., protocol_version: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[_common_pb2.Identity, _Mapping]]] = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("shard", "tier", "added", "removed")
@@ -51,10 +53,14 @@ class MatchRequest(_message.Message):
     def __init__(self, queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("keys",)
+    __slots__ = ("keys", "family", "probes")
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    FAMILY_FIELD_NUMBER: _ClassVar[int]
+    PROBES_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
-    def __init__(self, keys: _Optional[bytes] = ...) -> None: ...
+    family: bytes
+    probes: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, keys: _Optional[bytes] = ..., family: _Optional[bytes] = ..., probes: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class MatchResponse(_message.Message):
     __slots__ = ("answers",)
@@ -63,10 +69,12 @@ class MatchResponse(_message.Message):
     def __init__(self, answers: _Optional[_Iterable[_Union[Holdings, _Mapping]]] = ...) -> None: ...
 
 class Holdings(_message.Message):
-    __slots__ = ("holdings",)
+    __slots__ = ("holdings", "rival")
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    RIVAL_FIELD_NUMBER: _ClassVar[int]
     holdings: _containers.RepeatedCompositeFieldContainer[Holding]
-    def __init__(self, holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...
+    rival: _common_pb2.Identity
+    def __init__(self, holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., rival: _Optional[_Union[_common_pb2.Identity, _Mapping]] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("node", "shard", "tier", "runs")

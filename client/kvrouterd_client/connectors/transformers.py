@@ -8,13 +8,14 @@ fleet.store(input_ids, past)
 
 import json
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import xxhash
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from kvrouterd_client import Cache, Client, Result, Status, page_hashes
+from kvrouterd_client import Cache, Client, Group, Result, Status, page_hashes
 
 __all__ = ["FleetCache"]
 
@@ -40,13 +41,18 @@ class FleetCache:
         timeout: float = 5.0,
     ) -> None:
         _check_positions(model)
-        self._client, self._config = client, model.config
+        self._client = client
         self._page_tokens, self._tenant, self._timeout_s = page_tokens, tenant, timeout
         weights = _fingerprint(model) if revision is None else f"{model.name_or_path}:{revision}"
         self._model_name = (
             f"transformers/{model.config.model_type}@{weights}/{_settings_digest(model.config)}"
         )
-        self._templates = _probe(model)
+        self._templates, windows = _probe(model)
+        self._layers_by_window = {
+            window: [index for index, own in enumerate(windows) if own == window]
+            for window in dict.fromkeys(windows)
+        }
+        self._restored_pages: WeakKeyDictionary[DynamicCache, int] = WeakKeyDictionary()
         page_hashes([], page_tokens)  # Rejects a bad page size before it shapes a tensor.
         self._one_page = self._register(self._allocate(1), 1)
 
@@ -55,12 +61,14 @@ class FleetCache:
 
         `salt` must cover whatever else shapes the KV, such as images or an active adapter.
         """
-        past = DynamicCache(config=self._config)
+        # Without the model's config, no layer drops the tokens behind its window, which `store` may need.
+        past = DynamicCache()
         # The model needs at least one token of its own to produce logits.
         hashes = page_hashes(_tokens(input_ids)[:-1], self._page_tokens, salt)
         if pages := self._one_page.lookup(hashes, timeout=self._timeout_s).pages:
             layers = self._allocate(pages)
-            load = self._register(layers, pages).load(hashes[:pages], range(pages), timeout=self._timeout_s)
+            load = self._register(layers, pages).load(hashes[:pages], self._slots(pages), self._timeout_s)
+            self._restored_pages[past] = load.result().pages
             if tokens := load.result().pages * self._page_tokens:
                 for index, (keys, values) in enumerate(layers):
                     # `update` would copy every tensor once more, so it only sets the layer up.
@@ -71,18 +79,41 @@ class FleetCache:
 
     def store(self, input_ids: Any, past: DynamicCache, *, salt: bytes = b"") -> Result:
         """Stores the full pages of `input_ids` that `past` covers. The output ids keep the answer too."""
-        hashes = page_hashes(_tokens(input_ids)[: past.get_seq_length()], self._page_tokens, salt)
+        tokens = _tokens(input_ids)[: past.get_seq_length()]
+        hashes = page_hashes(tokens, self._page_tokens, salt)
         if not hashes:
             return Result(pages=0, status=Status.OK)
         layers = [(layer.keys, layer.values) for layer in past.layers]
         if (batch := len(layers[0][0])) != 1:
             raise ValueError(f"the cache holds {batch} sequences, and only one can be stored")
-        return self._register(layers, len(hashes)).store(hashes, range(len(hashes)), self._timeout_s).result()
+        if any(keys.shape[2] < past.get_seq_length() for keys, _ in layers):
+            raise ValueError(
+                "the cache has dropped tokens behind its window: use the one that restore returns"
+            )
+        lengths = [len(hashes)]
+        if any(self._layers_by_window):
+            # Pages before a restored window were never loaded, and must not be stored as if they had been.
+            restored_pages = self._restored_pages.get(past, 0)
+            if len(hashes) < restored_pages:
+                raise ValueError("with a sliding window, input_ids must cover the prefix that was restored")
+            # The same prompt will ask for all but its last token, which may need an earlier window.
+            if restored_pages < (again := (len(tokens) - 1) // self._page_tokens) < len(hashes):
+                lengths.insert(0, again)
+        cache = self._register(layers, len(hashes))
+        results = [
+            cache.store(hashes[:pages], self._slots(pages), self._timeout_s).result() for pages in lengths
+        ]
+        return results[-1]
+
+    def _slots(self, pages: int) -> list[range]:
+        return [range(pages)] * len(self._layers_by_window)
 
     def _allocate(self, pages: int) -> list[tuple[torch.Tensor, ...]]:
+        # What lies before a window is masked, but a NaN there would still spread.
+        make = torch.Tensor.new_zeros if any(self._layers_by_window) else torch.Tensor.new_empty
         tokens = pages * self._page_tokens
         return [
-            tuple(part.new_empty((1, part.shape[1], tokens, part.shape[3])) for part in layer)
+            tuple(make(part, (1, part.shape[1], tokens, part.shape[3])) for part in layer)
             for layer in self._templates
         ]
 
@@ -92,11 +123,12 @@ class FleetCache:
             whole_pages = part[0, :, : pages * self._page_tokens]
             return whole_pages.view(len(whole_pages), pages, self._page_tokens, -1).transpose(0, 1)
 
+        groups = [
+            Group({index: tuple(map(paged, layers[index])) for index in indexes}, window_tokens=window)
+            for window, indexes in self._layers_by_window.items()
+        ]
         return self._client.register(
-            model=self._model_name,
-            page_tokens=self._page_tokens,
-            layers=[tuple(map(paged, layer)) for layer in layers],
-            tenant=self._tenant,
+            model=self._model_name, page_tokens=self._page_tokens, groups=groups, tenant=self._tenant
         )
 
 
@@ -115,17 +147,18 @@ def _check_positions(model: Any) -> None:
         raise ValueError("with dynamic or longrope scaling, a prefix's KV depends on the prompt's length")
 
 
-def _probe(model: Any) -> list[tuple[torch.Tensor, ...]]:
-    """Runs one token, since only the model knows the shapes, dtypes and devices of what it caches."""
+def _probe(model: Any) -> tuple[list[tuple[torch.Tensor, ...]], list[int | None]]:
+    """Runs one token, since only the model knows the shapes, dtypes and windows of what it caches."""
     with torch.no_grad():
         output = model(torch.zeros((1, 1), dtype=torch.long, device=model.device), use_cache=True)
     # Found by type, since the field's name differs between releases.
     if (past := next((value for value in output.values() if type(value) is DynamicCache), None)) is None:
         raise ValueError(f"{type(model).__name__} does not keep a DynamicCache")
     for index, layer in enumerate(past.layers):
-        if type(layer) is not DynamicLayer:
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise ValueError(f"layer {index} keeps a {type(layer).__name__}, which is not supported")
-    return [(layer.keys, layer.values) for layer in past.layers]
+    windows = [getattr(layer, "sliding_window", None) for layer in past.layers]
+    return [(layer.keys, layer.values) for layer in past.layers], windows
 
 
 def _fingerprint(model: Any) -> str:

@@ -1,0 +1,157 @@
+"""One leg of a load: checks each chunk in the pool, copies it into the slots, and releases it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvrouterd_client._copying import steps
+from kvrouterd_client._identity import band_digests
+from kvrouterd_client._layout import Leg
+from kvrouterd_client._operation import Operation
+from kvrouterd_client._proto import engine_pb2
+from kvrouterd_client._results import WIRE_STATUS, Status, status_from_wire
+from kvrouterd_client._wire import join_hashes, unpack_digests, unpack_integers
+
+# Each corrupt page, or lapsed claim, costs one. The next attempt asks another source.
+_MAX_ATTEMPTS = 4
+
+
+class Delivery:
+    """One leg's progress. A band is settled once its count of valid pages can no longer change."""
+
+    def __init__(
+        self,
+        load: Operation[Any],
+        leg: Leg,
+        keep: bool | None,
+        layerwise: bool,
+        on_progress: Callable[[], None],
+    ) -> None:
+        self.leg = leg
+        self.valid_pages = [0] * len(leg.spec.band_bytes)
+        self.settled_bands = 0
+        self.outcome: tuple[Status, str] | None = None
+        self._load, self._on_progress = load, on_progress
+        self._keep, self._layerwise = keep, layerwise
+        self._operation_id: int | None = None
+        self._attempts = self._first_page = 0
+        self._bad_copies: list[tuple[int, int]] = []
+        self._corrupt_page: int | None = None
+
+    def ask(self) -> None:
+        load = self._load
+        self._attempts += 1
+        self._first_page = self.valid_pages[-1]
+        request = engine_pb2.Load(
+            shelf=load.session.shelf(self.leg.spec),
+            hashes=join_hashes(self.leg.hashes[self._first_page :]),
+            timeout_ms=load.remaining_ms,
+            layerwise=self._layerwise,
+            avoid=[
+                engine_pb2.Copy(source=source, page=page - self._first_page)
+                for source, page in self._bad_copies
+                if page >= self._first_page
+            ],
+        )
+        if self._keep is not None:
+            request.keep = self._keep
+        self._operation_id = load.listen(self._on_event)
+        load.session.send(self._operation_id, load=request)
+
+    def finish(self, status: Status, detail: str) -> None:
+        if self.outcome:
+            return
+        if self.valid_pages[-1] == len(self.leg.hashes):
+            status, detail = Status.OK, ""
+        elif self.valid_pages[-1] == self._corrupt_page and status is not Status.CANCELLED:
+            status, detail = (
+                Status.CORRUPT,
+                f"page {self._in_request(self._corrupt_page)} did not match its checksum",
+            )
+        elif status is Status.OK:
+            status, detail = Status.MISS, f"an earlier band lacked page {self.valid_pages[-1]}"
+        self._close_attempt(Status.MISS if status is Status.CORRUPT else status)
+        self.outcome = status, detail
+        self.settled_bands = len(self.valid_pages)
+        self._on_progress()
+
+    def _on_event(self, event: engine_pb2.Event) -> None:
+        if event.HasField("end"):
+            self.finish(status_from_wire(event.end.status), event.end.detail)
+        else:
+            self._on_chunk(event.chunk)
+
+    def _on_chunk(self, chunk: engine_pb2.Chunk) -> None:
+        session, band = self._load.session, chunk.first_band
+        if band > self.settled_bands:
+            self.settled_bands = band
+            self._on_progress()
+        # A later attempt repeats bands and pages that the engine may be reading by now.
+        first_page = self._first_page + chunk.first_page
+        limit = self.valid_pages[band - 1] if band else len(self.leg.hashes)
+        start, stop = self.valid_pages[band], min(first_page + len(chunk.offsets) // 8, limit)
+        if band == self.settled_bands and first_page <= start < stop:
+            try:
+                intact_stop = start + self._copy(chunk, start - first_page, start, stop)
+            finally:
+                self.leg.plan.streams.finish()
+            if session.pool.generation != chunk.generation:
+                return self._try_again(Status.UNAVAILABLE, "the node took its pages back during the copy")
+            self.valid_pages[band : band + chunk.bands] = [intact_stop] * chunk.bands
+            if intact_stop < stop:
+                self._corrupt_page = intact_stop
+                self._bad_copies.append((chunk.source, intact_stop))
+                return self._try_again(Status.CORRUPT, "")
+            if self.valid_pages[-1] == len(self.leg.hashes):
+                return self.finish(Status.OK, "")
+            if stop == limit:
+                self.settled_bands = band + chunk.bands
+                self._on_progress()
+        assert self._operation_id
+        return session.send(self._operation_id, release=engine_pb2.Release())
+
+    def _copy(self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int) -> int:
+        """Copies the leg's pages from `start` to `stop`, and returns how many leading ones were intact."""
+        leg, pool, band_starts = self.leg, self._load.session.pool, self.leg.spec.band_starts
+        bands = range(chunk.first_band, chunk.first_band + chunk.bands)
+        taken = slice(skipped_pages, skipped_pages + stop - start)
+        checksums = unpack_digests(chunk.checksums).reshape(-1, chunk.bands)[taken]
+        masks = leg.spec.checksum_masks(leg.hashes[start:stop])[:, bands.start : bands.stop]
+        digests_by_band = (checksums ^ masks).T.tolist()
+        slots, intact_pages, origin = leg.slots[start:stop], stop - start, band_starts[bands.start]
+        row_bytes = band_starts[bands.stop] - origin
+        for first, last, pages in steps(
+            pool.pages, unpack_integers(chunk.offsets)[taken], row_bytes, chunk.bands
+        ):
+            for band, expected in zip(bands, digests_by_band, strict=True):
+                rows = pages[: last - first, band_starts[band] - origin : band_starts[band + 1] - origin]
+                if pool.verify_checksums and (found := band_digests(rows)) != expected[first:last]:
+                    intact_pages = last = next(
+                        page for page in range(first, last) if found[page - first] != expected[page]
+                    )
+                    rows = rows[: last - first]
+                if last > first:
+                    leg.plan.scatter(band, rows, slots[first:last])
+            if intact_pages == last:
+                break
+        return intact_pages
+
+    def _try_again(self, status: Status, detail: str) -> None:
+        self._close_attempt(status)
+        if self._attempts < _MAX_ATTEMPTS:
+            self.ask()
+        else:
+            self.finish(
+                status, detail or f"page {self._in_request(self._corrupt_page)} did not match its checksum"
+            )
+
+    def _in_request(self, page: int | None) -> int:
+        return self.leg.first_page + (page or 0)
+
+    def _close_attempt(self, status: Status) -> None:
+        if self._operation_id is not None:
+            finish = engine_pb2.Finish(status=WIRE_STATUS[status])
+            if status is Status.CORRUPT and self._corrupt_page is not None:
+                finish.corrupt_page = self._corrupt_page - self._first_page
+            self._load.session.send(self._operation_id, finish=finish)
+            self._load.session.forget(self._operation_id)
+            self._operation_id = None

@@ -1,0 +1,206 @@
+"""Prefill-to-decode handoff, as stores and loads of held pages.
+
+An offer stores its pages and then its record, so a record that can be found promises its pages. A take waits
+for the records of all prefill ranks, checks them, loads the pages, and tells the owners that it has them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from kvrouterd_client._identity import Shard, difference, whole_pages
+from kvrouterd_client._layout import Leg
+from kvrouterd_client._loading import Deliveries
+from kvrouterd_client._looking import Survey
+from kvrouterd_client._operation import Operation, Scope
+from kvrouterd_client._proto import common_pb2, engine_pb2
+from kvrouterd_client._record import Record, RecordPage
+from kvrouterd_client._results import Result, Status, TakeResult, status_from_wire
+from kvrouterd_client._storing import Deposit, Storing
+from kvrouterd_client._wire import Integers
+
+
+def _settle(operation: Operation[Any], page: RecordPage, **settlement: Any) -> None:
+    """The node's answer ends the operation, if it has not ended."""
+
+    def on_event(event: engine_pb2.Event) -> None:
+        operation.stop(status_from_wire(event.end.status), event.end.detail)
+
+    shelf = operation.session.shelf(page.leg.spec)
+    request = engine_pb2.Settle(shelf=shelf, settlement=common_pb2.Settlement(name=page.name, **settlement))
+    operation.session.send(operation.listen(on_event), settle=request)
+
+
+def _writer(shard: Shard, ranks: int) -> int:
+    """Of the ranks that hold a shard, the one that offers it."""
+    return shard.rank * ranks // shard.ranks
+
+
+class Offering(Storing):
+    def __init__(
+        self,
+        scope: Scope,
+        timeout_s: float,
+        request_id: str,
+        record: Record,
+        slots: Sequence[Integers],
+        ttl_s: float,
+    ) -> None:
+        layout = scope.layout
+        legs = layout.own_legs(record.page_hashes(layout.pages_in(record.tokens)), slots, record.tokens)
+        legs = [leg for leg in legs if _writer(leg.spec.shard, layout.ranks) == layout.rank]
+        super().__init__(scope, timeout_s, legs, record.tokens, layerwise=False)
+        self._page = RecordPage(layout, request_id, layout.rank, layout.ranks)
+        self._page.write(record)
+        self._offer_id, self._recorded = record.offer_id, False
+        self._hold = engine_pb2.Hold(
+            name=self._page.name, offer_id=record.offer_id, ttl_ms=round(1000 * ttl_s)
+        )
+
+    def _begin(self) -> None:
+        if self._deposits:
+            super()._begin()
+        else:
+            self._on_deposited(Status.OK, "")
+
+    def _on_deposited(self, status: Status, detail: str) -> None:
+        if self._recorded or status is not Status.OK:
+            self.stop(status, detail)
+        else:
+            self._recorded = True
+            self._deposits.append(Deposit(self, self._page.leg, 1, self._on_end))
+            self._deposits[-1].ask(self._hold)
+
+    def _conclude(self, status: Status, detail: str) -> Result:
+        result = super()._conclude(status, detail)
+        if status is Status.OK:
+            return result
+        _settle(self, self._page, offer_id=self._offer_id)
+        return replace(result, pages=0)
+
+
+class Withdrawing(Operation[Result]):
+    def __init__(self, scope: Scope, timeout_s: float, request_id: str) -> None:
+        super().__init__(scope, timeout_s)
+        self._page = RecordPage(scope.layout, request_id)
+
+    def _begin(self) -> None:
+        _settle(self, self._page)
+
+    def _conclude(self, status: Status, detail: str) -> Result:
+        return Result(pages=0, status=status, detail=detail)
+
+
+class Taking(Operation[TakeResult]):
+    def __init__(
+        self,
+        scope: Scope,
+        timeout_s: float,
+        request_id: str,
+        slots: Sequence[Integers],
+        tokens: int,
+        metadata_version: int,
+    ) -> None:
+        super().__init__(scope, timeout_s)
+        self._request_id, self._slots, self._tokens, self._metadata_version = (
+            request_id,
+            slots,
+            tokens,
+            metadata_version,
+        )
+        self._page = RecordPage(scope.layout, request_id)
+        self._survey = Survey(self, self._page.layout, [self._page.name])
+        self._record_pages: list[RecordPage] = []
+        self._records: list[Record] = []
+        self._deliveries: Deliveries | None = None
+        self._arrived = False
+
+    def _begin(self) -> None:
+        self._survey.ask(self._load_records, wait=True)
+
+    def _load_records(self) -> None:
+        offered_by = [
+            ranks for ranks, found in whole_pages(self._survey.present, Shard()).items() if found[0]
+        ]
+        if not offered_by:
+            status, detail = self._survey.outcome(0)
+            self.stop(
+                *(
+                    (Status.TIMEOUT, "no complete offer came in time")
+                    if status is Status.MISS
+                    else (status, detail)
+                )
+            )
+            return
+        ranks = offered_by[0]
+        self._record_pages = [RecordPage(self.layout, self._request_id, rank, ranks) for rank in range(ranks)]
+        self._deliver([page.leg for page in self._record_pages])
+
+    def _deliver(self, legs: list[Leg]) -> None:
+        self._deliveries = Deliveries(self, legs, False, False, self._on_progress)
+        self._deliveries.ask()
+
+    def _on_progress(self) -> None:
+        assert self._deliveries
+        if self._stopped or not (outcome := self._deliveries.outcome):
+            return
+        if outcome[0] is not Status.OK:
+            self.stop(*outcome)
+        elif not self._records:
+            self._load_pages()
+        else:
+            self._arrived = True
+            _settle(self, self._page, taker=self.layout.rank, takers=self.layout.ranks)
+
+    def _load_pages(self) -> None:
+        try:
+            self._records = [page.read() for page in self._record_pages]
+            self._check_records()
+        except ValueError as error:
+            self.stop(Status.INVALID, str(error))
+            return
+        layout, ranks, pages = self.layout, len(self._records), self.layout.pages_in(self._tokens)
+
+        def hashes(shard: Shard) -> list[bytes]:
+            return self._records[_writer(shard, ranks)].page_hashes(pages)
+
+        legs = []
+        for index, first_page in enumerate(layout.first_pages(self._tokens)):
+            shards = layout.groups[index].shards_among(ranks)
+            legs += layout.legs(index, shards, range(first_page, pages), hashes, self._slots[index])
+        self._deliver(legs)
+
+    def _check_records(self) -> None:
+        layout = self.layout
+        for rank, record in enumerate(self._records):
+            ours = {
+                "tokens": str(self._tokens),
+                "metadata_version": str(self._metadata_version),
+                **layout.identity,
+            }
+            theirs = {
+                "tokens": str(record.tokens),
+                "metadata_version": str(record.metadata_version),
+                **record.identity,
+            }
+            if rank == layout.rank and ours == theirs:
+                ours, theirs = layout.shard_identity, record.shard_identity
+            if fields := difference(ours, theirs):
+                raise ValueError(f"the offer of prefill rank {rank} does not fit: {fields}")
+            if record.position != self._records[0].position:
+                raise ValueError(f"prefill ranks 0 and {rank} differ in position")
+
+    def _conclude(self, status: Status, detail: str) -> TakeResult:
+        self._survey.abandon()
+        if self._deliveries:
+            self._deliveries.finish(status, detail)
+        if not self._arrived:
+            return TakeResult(pages=0, status=status, detail=detail)
+        record = self._records[self.layout.rank * len(self._records) // self.layout.ranks]
+        return TakeResult(
+            pages=self.layout.pages_in(record.tokens),
+            status=Status.OK,
+            tokens=record.tokens,
+            position=record.position,
+            metadata=bytes.fromhex(record.metadata_hex),
+        )

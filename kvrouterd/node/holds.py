@@ -1,0 +1,77 @@
+"""Pages on offer in a prefill-to-decode handoff: safe from eviction until taken, withdrawn or expired."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvrouterd.store.store import Store
+from kvrouterd_client._proto import common_pb2, engine_pb2
+from kvrouterd_client._wire import MAX_SHARDS, Integers
+
+OUTCOMES = ("taken", "withdrawn", "expired")
+# An offer that is being read when it expires gets this much longer, again and again.
+_REPRIEVE_S = 1.0
+
+
+@dataclass
+class _Offer:
+    rows: list[Integers] = field(default_factory=list)
+    takers: set[int] = field(default_factory=set)
+    timer: asyncio.TimerHandle | None = None
+
+
+class Holds:
+    """Has one claim on each page. An offer's end hides its pages, but a reader's claim keeps the space."""
+
+    def __init__(self, store: Store, release: Callable[[Integers], None]) -> None:
+        self.pages = 0
+        self.ended = dict.fromkeys(OUTCOMES, 0)
+        self._store, self._release = store, release
+        self._offers: dict[bytes, dict[int, _Offer]] = {}
+
+    def add(self, hold: engine_pb2.Hold, rows: Integers) -> None:
+        """Takes over the caller's claim on `rows`."""
+        offer = self._offers.setdefault(hold.name, {}).setdefault(hold.offer_id, _Offer())
+        offer.rows.append(rows)
+        self.pages += len(rows)
+        self._expire_in(hold.ttl_ms / 1000, hold.name, hold.offer_id)
+
+    def settle(self, settlement: common_pb2.Settlement) -> bool:
+        """Returns whether this node had such an offer."""
+        if settlement.takers and not settlement.taker < settlement.takers <= MAX_SHARDS:
+            raise ValueError(
+                f"taker {settlement.taker} of {settlement.takers}: need taker < takers <= {MAX_SHARDS}"
+            )
+        offers = self._offers.get(settlement.name, {})
+        named = [
+            (offer_id, offer) for offer_id, offer in offers.items() if settlement.offer_id in (0, offer_id)
+        ]
+        for offer_id, offer in named:
+            offer.takers.add(settlement.taker)
+            if len(offer.takers) >= settlement.takers:
+                self._end(settlement.name, offer_id, "taken" if settlement.takers else "withdrawn")
+        return bool(named)
+
+    def _expire_in(self, delay_s: float, name: bytes, offer_id: int) -> None:
+        offer = self._offers[name][offer_id]
+        if offer.timer:
+            offer.timer.cancel()
+        offer.timer = asyncio.get_running_loop().call_later(delay_s, self._expire, name, offer_id)
+
+    def _expire(self, name: bytes, offer_id: int) -> None:
+        if any((self._store.table.claims[rows] > 1).any() for rows in self._offers[name][offer_id].rows):
+            self._expire_in(_REPRIEVE_S, name, offer_id)
+        else:
+            self._end(name, offer_id, "expired")
+
+    def _end(self, name: bytes, offer_id: int, outcome: str) -> None:
+        offer = self._offers[name].pop(offer_id)
+        if not self._offers[name]:
+            del self._offers[name]
+        if offer.timer:
+            offer.timer.cancel()
+        for rows in offer.rows:
+            self._store.drop(rows)
+            self._release(rows)
+            self.pages -= len(rows)
+        self.ended[outcome] += 1
