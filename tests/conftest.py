@@ -32,9 +32,9 @@ def cluster():
         check_clean(cluster.daemons)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_cluster():
-    with Cluster() as cluster:
+    with Cluster(3 * 256 * MIB) as cluster:
         router = cluster.router()
         for _ in "abc":
             cluster.node(256 * MIB, router)
@@ -44,7 +44,7 @@ def shared_cluster():
 
 @pytest.fixture
 def fleet(shared_cluster):
-    """A router and three nodes that tests share. Each test must leave them alive, with nothing claimed."""
+    """A router and three nodes for a module. Each test must leave them alive, with nothing claimed."""
     router, a, b, c = shared_cluster.daemons
     yield SimpleNamespace(router=router, a=a, b=b, c=c)
     assert all(daemon.process.poll() is None for daemon in shared_cluster.daemons)

@@ -1,5 +1,7 @@
 import asyncio
 import gc
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -108,3 +110,21 @@ def test_a_client_outlives_its_node(connect, cluster):
     node.wait_ready()
     assert summary(engine.load(hashes)) == (0, "miss")
     assert summary(engine.store(hashes)) == summary(engine.load(hashes)) == (4, "ok")
+
+
+def test_stores_work_after_the_main_thread_has_returned(fleet):
+    program = f"""
+import threading
+from kvrouterd_client import Client
+from tests.support import Engine
+engine = Engine(Client({fleet.a.address!r}), 2)
+threading.Thread(target=lambda: (threading.main_thread().join(), print(len(engine.publish(2))))).start()
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "2\n"
+
+
+def test_a_socket_path_is_not_a_uri(cluster):
+    path = cluster.folder / "a?b#c%41 d"
+    cluster.node(MIB, None, "--socket", str(path)).wait_ready()
+    with Client(f"unix:{path}") as client:
+        assert Engine(client, 1).publish(1)

@@ -58,7 +58,7 @@ def test_register(client, changes, cause):
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [
-        ((TWO, [0]), ValueError, "2 hashes but 1 slots"),
+        ((TWO, [0]), ValueError, "2 pages but 1 slots"),
         ((TWO, [0, -1]), IndexError, "slot -1 is out of range"),
         ((TWO, [0, 4]), IndexError, "slot 4 is out of range"),
         ((TWO, [0, 1.0]), ValueError, "slots must be integers"),

@@ -65,7 +65,11 @@ COMMANDS = st.one_of(
     st.fixed_dictionaries({kind: st.builds(message, **fields)})
     for kind, message, fields in [
         ("register", engine_pb2.Register, {"shard": st.just(SHELF.shard), "band_bytes": st.lists(NUMBERS)}),
-        ("store", engine_pb2.Store, {"shelf": st.just(1), "hashes": HASHES}),
+        (
+            "store",
+            engine_pb2.Store,
+            {"shelf": st.just(1), "hashes": HASHES, "hold": st.sampled_from([None, {"ttl_ms": 50}])},
+        ),
         ("seal", engine_pb2.Seal, {"checksums": st.sampled_from([0, 7, 16, 32, 64]).map(bytes)}),
         (
             "load",
@@ -76,6 +80,11 @@ COMMANDS = st.one_of(
             "lookup",
             engine_pb2.Lookup,
             {"shelves": st.lists(NUMBERS), "hashes": HASHES, "timeout_ms": NUMBERS},
+        ),
+        (
+            "settle",
+            engine_pb2.Settle,
+            {"shelf": st.just(1), "settlement": st.fixed_dictionaries({"taker": NUMBERS, "takers": NUMBERS})},
         ),
         ("release", engine_pb2.Release, {}),
         ("finish", engine_pb2.Finish, {"status": st.integers(0, 12), "corrupt_page": NUMBERS}),

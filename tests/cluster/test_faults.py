@@ -96,7 +96,7 @@ def test_an_owner_that_lacks_pages_gives_way_to_another(connect, fleet):
     # The router is told, under another spelling of its address, that node C has all nine pages.
     with RawSession(fleet.c) as session, inventory_stream(fleet.router) as stream:
         address = fleet.c.listen.replace("127.0.0.1", "localhost")
-        keys = reader.cache._spec.router_keys(hashes)
+        keys = reader.cache._layout.specs[0].router_keys(hashes)
         stream.send(first_report(session.welcome.incarnation, address, keys))
         reader.wait_for(hashes)
         assert summary(reader.load(hashes)) == (8, "miss")
@@ -109,14 +109,14 @@ def test_an_owner_that_lacks_pages_gives_way_to_another(connect, fleet):
 @pytest.mark.parametrize("layerwise", [False, True])
 def test_a_flipped_bit_is_a_miss_and_the_page_is_dropped(connect, fleet, layerwise):
     for node in (fleet.a, fleet.b):
-        writer, reader = Engine(connect(fleet.a), 8), Engine(connect(node), 8)
-        hashes, failures = writer.publish(8), node.metric("kvrouterd_checksum_failures_total")
+        writer, reader = Engine(connect(fleet.a), 600), Engine(connect(node), 600)
+        hashes, failures = writer.publish(600), node.metric("kvrouterd_checksum_failures_total")
         reader.wait_for(hashes)
-        flip_bit(fleet.a, writer.kv[2, 5, 100:132])
-        assert summary(reader.load(hashes, keep=True, layerwise=layerwise)) == (5, "corrupt")
-        assert reader.has_pages_of(writer, 5)
+        flip_bit(fleet.a, writer.kv[1, 550, 100:132])
+        assert summary(reader.load(hashes, keep=True, layerwise=layerwise)) == (550, "corrupt")
+        assert reader.has_pages_of(writer, 550)
         assert node.metric("kvrouterd_checksum_failures_total") == failures + 1
-        eventually(lambda cache=writer.cache, hashes=hashes: cache.lookup(hashes).pages == 5)
+        eventually(lambda cache=writer.cache, hashes=hashes: cache.lookup(hashes).pages == 550)
 
 
 @pytest.mark.parametrize("layerwise", [False, True])

@@ -174,6 +174,16 @@ class StoreMachine(RuleBasedStateMachine):
             self.store.claim(rows)
             self.claims.append(rows)
 
+    @rule(shelf=st.integers(0, 2), page=st.sampled_from(names("p", 12)), pages=st.integers(1, 3))
+    def span(self, shelf, page, pages):
+        shelf, offsets = self.shelves[shelf], self.store.table.offset
+        if page in shelf.row_by_hash:
+            row_by_offset = {offsets[row]: row for row in shelf.row_by_hash.values()}
+            first = offsets[shelf.row_by_hash[page]]
+            expected = [row_by_offset.get(first + number * shelf.page_bytes) for number in range(pages)]
+            rows = self.store.span(shelf, first, pages)
+            assert rows is None if None in expected else rows.tolist() == expected
+
     @precondition(lambda self: self.claims)
     @rule(pick=st.integers(0))
     def release(self, pick):
