@@ -4,7 +4,7 @@ A page is layer after layer, and in each layer part after part, in order of thei
 order, with a declared head axis moved to the front.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate, groupby
@@ -12,7 +12,9 @@ from typing import Any
 
 from kvrouterd_client._arguments import integer
 from kvrouterd_client._tensors import Tensor, adopt
-from kvrouterd_client._wire import MAX_BANDS
+
+# A small first band lets the forward start early. The others are larger, since each costs a message a page.
+_BAND_END_EIGHTHS = (1, 3, 6, 8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,10 +189,10 @@ def _run_lengths(layers: Iterable[str]) -> str:
 
 
 def _cut_bands(layer_bytes: dict[int, int]) -> list[list[int]]:
-    """Band k takes the layers that end within the first k + 1 eighths of the page."""
+    """Each layer goes in the first band that it ends within."""
     page_bytes = sum(layer_bytes.values())
+    band_ends = [eighths * page_bytes for eighths in _BAND_END_EIGHTHS]
     ends = dict(zip(layer_bytes, accumulate(layer_bytes.values()), strict=True))
     return [
-        list(band)
-        for _, band in groupby(ends, key=lambda number: (ends[number] * MAX_BANDS - 1) // page_bytes)
+        list(band) for _, band in groupby(ends, key=lambda number: bisect_left(band_ends, 8 * ends[number]))
     ]

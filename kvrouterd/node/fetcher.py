@@ -13,9 +13,11 @@ from kvrouterd.node.owner_link import OwnerLink, Request
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.table import State
 from kvrouterd_client._proto import peer_pb2
-from kvrouterd_client._wire import Bytes, join_hashes, leading_true, runs, unpack_digests
+from kvrouterd_client._wire import join_hashes, leading_true, runs, unpack_digests
 
-_MESSAGE_BYTES = 2 << 20
+_MESSAGE_BYTES = 4 << 20
+# One band of several pages is never a run at its owner. From this size, a message each beats packing them.
+_UNPACKED_BAND_BYTES = 192 << 10
 # After a failure, an owner is asked last for this long.
 _SUSPICION_S = 10.0
 # The part of the pool that may hold transient pages for loads that are lagging behind.
@@ -66,8 +68,12 @@ class Fetcher:
         if not len(rows):
             return None
         offsets, step = node.store.table.offset[rows], max(1, _MESSAGE_BYTES // shelf.page_bytes)
+        if shelf.band is not None and shelf.page_bytes >= _UNPACKED_BAND_BYTES:
+            step = 1
+        # Each message lands in one run of the pool: (its offset, its pages).
+        starts = offsets.tolist()
         landings = [
-            node.page_run(shelf, int(offsets[page]), min(step, stop - page))
+            (starts[page], min(step, stop - page))
             for start, stop in runs(offsets, shelf.page_bytes)
             for page in range(start, stop, step)
         ]
@@ -75,14 +81,13 @@ class Fetcher:
         if spare:
             landings = _leave_room(pull, landings, len(hashes))
         else:
-            pull.message_pages.extend(map(len, landings))
+            pull.message_pages.extend(pages for _, pages in landings)
         hashes, link = hashes[: sum(pull.message_pages)], self.link(owner)
         pull.hashes.CopyFrom(join_hashes(hashes))
         batch = Batch(shelf, hashes, rows, landed=False, remote=True, link=link)
         self._in_flight.setdefault(shelf, {}).update(dict.fromkeys(hashes, batch))
-        link.request(
-            Request(pull, [pages.reshape(-1) for pages in landings], partial(self._land, batch, link))
-        )
+        buffers = [node.pool.pages[start : start + pages * shelf.page_bytes] for start, pages in landings]
+        link.request(Request(pull, buffers, partial(self._land, batch, link)))
         return batch
 
     def leave(self, batch: Batch, holder: Holder) -> None:
@@ -150,12 +155,12 @@ class Fetcher:
                 self.retire(batch.shelf, batch.hashes[: len(batch.rows)])
 
 
-def _leave_room(pull: peer_pb2.Pull, landings: list[Bytes], pages: int) -> list[Bytes]:
+def _leave_room(pull: peer_pb2.Pull, landings: list[tuple[int, int]], pages: int) -> list[tuple[int, int]]:
     """Asks for half of each landing's pages. Returns the landings that are needed."""
-    for landing in landings:
-        if wanted := min(pages, (len(landing) + 1) // 2):
+    for _, room in landings:
+        if wanted := min(pages, (room + 1) // 2):
             pull.message_pages.append(wanted)
-            pull.spare_pages.append(min(wanted, len(landing) - wanted))
+            pull.spare_pages.append(min(wanted, room - wanted))
             pages -= wanted
     return landings[: len(pull.message_pages)]
 

@@ -33,8 +33,8 @@ from kvrouterd_client._wire import Integers, leading_true, pack, split_hashes
 # Pieces start small, so that the client can start early, and double up to the size at which their
 # four control messages stop mattering.
 _FIRST_PIECE_BYTES = 2 << 20
-_PIECE_BYTES = 8 << 20
-_WINDOW_PIECES = 4
+_PIECE_BYTES = 16 << 20
+_WINDOW_PIECES = 3
 # How long a load waits on a silent owner while another has the pages, and for room in the pool.
 _PATIENCE_S = 0.5
 

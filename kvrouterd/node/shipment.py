@@ -63,6 +63,13 @@ class Shipment:
         self.page_bytes = part.stop - part.start
         self.answer = peer_pb2.Pulled(pages=len(rows), checksums=pack(table.checksums[rows, bands]))
         all_offsets, first_page, first_place = table.offset[rows], 0, 0
+        if len(pull.message_pages) == len(hashes) and not pull.spare_pages:
+            # A page to a message, so each is a run. This saves the loop's cost where messages are many.
+            memory, size_bytes = self._node.pool.pages, self.page_bytes
+            starts = (all_offsets + part.start).tolist()
+            self.messages[: len(rows)] = [memory[start : start + size_bytes] for start in starts]
+            self._node.metrics.source_messages["run"].inc(len(rows))
+            return
         for index, (pages, spare) in enumerate(
             zip_longest(pull.message_pages, pull.spare_pages, fillvalue=0)
         ):

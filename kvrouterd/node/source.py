@@ -111,7 +111,7 @@ class _ReaderLink:
 
 
 def _check_pull(pull: peer_pb2.Pull, pages: int, shelf: Shelf | None) -> None:
-    if sum(pull.message_pages) != pages or not all(pull.message_pages):
+    if not pages or sum(pull.message_pages) != pages or not all(pull.message_pages):
         raise ValueError(f"a pull's messages must each have pages, and {pages} together")
     if len(pull.spare_pages) not in (0, len(pull.message_pages)) or sum(pull.spare_pages) > pages:
         raise ValueError("spare room must be given for each message or none, and at most double the pull")

@@ -5,6 +5,7 @@ import ctypes
 import os
 import re
 import resource
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -97,7 +98,7 @@ def _ucp() -> ctypes.CDLL:
 @dataclass(eq=False)
 class _Batch:
     endpoint: "Endpoint"
-    requests: list[Any]
+    requests: deque[Any]
     buffers: Sequence[Bytes]  # Held so that they outlive the requests.
     on_done: Completion
     error: str | None = None
@@ -165,7 +166,7 @@ class Worker:
     def _advance(self, batch: _Batch) -> bool:
         while batch.requests and batch.requests[0].completed:
             try:
-                batch.requests.pop(0).check_error()
+                batch.requests.popleft().check_error()
                 batch.endpoint.progressed_at_s = self._loop.time()
             except self.ucx.UCXError as error:
                 batch.error = batch.error or f"UCX: {error}"
@@ -204,7 +205,7 @@ class Endpoint:
             self._worker.cancel_orphans()
 
     def _post(self, post: Any, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
-        batch, ucx = _Batch(self, [], buffers, on_done), self._worker.ucx
+        batch, ucx = _Batch(self, deque(), buffers, on_done), self._worker.ucx
         try:
             for tag, buffer in enumerate(buffers, first_tag):
                 batch.requests.append(post(self._worker.array(buffer), ucx.UCXXTag(tag % (1 << 64))))

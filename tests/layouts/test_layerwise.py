@@ -14,7 +14,7 @@ def test_the_first_band_is_at_most_an_eighth_where_the_layers_allow(connect, fle
     cache = connect(fleet.a).register(model="m", page_tokens=1, layers=list(np.zeros((layers, 1, 16))))
     spec = cache._layout.specs[0]
     assert spec.band_bytes[0] <= max(spec.page_bytes / 8, 128)
-    assert len(spec.band_bytes) == min(layers, 8)
+    assert len(spec.band_bytes) == min(layers, 4)
 
 
 def test_early_layers_are_ready_while_later_ones_are_still_coming(connect, fleet, monkeypatch):
