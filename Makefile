@@ -3,7 +3,7 @@ BIN := .venv/bin
 GENERATED := client/kvrouterd_client/_proto
 GENERATOR := .tools/protoc/bin/python
 
-.PHONY: install demo test test-packaging lint proto
+.PHONY: install demo test test-packaging lint proto redis-server
 
 install: .venv/.installed
 
@@ -23,8 +23,16 @@ install: .venv/.installed
 demo: install
 	$(BIN)/kvrouterd demo
 
-test: lint
-	$(BIN)/pytest
+test: lint redis-server
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest
+
+# The router's tests start real servers. Debian's redis-tools has the program, and starts no service.
+redis-server:
+	@command -v redis-server >/dev/null || command -v redis-check-rdb >/dev/null || \
+	  { [ "$$(id -u)" = 0 ] && apt-get -qq update && apt-get -qq install -y redis-tools; } || \
+	  { echo "The tests need redis-server 7 or newer: install it with your package manager."; exit 1; }
+	@mkdir -p .tools/bin
+	@ln -sf "$$(command -v redis-server || command -v redis-check-rdb)" .tools/bin/redis-server
 
 test-packaging: install
 	$(BIN)/pytest -m packaging

@@ -15,8 +15,8 @@ from kvrouterd.cli.cluster import wait_until
 from kvrouterd.transport.ucx import Transport
 from kvrouterd_client import page_hashes
 from kvrouterd_client._pool import HEADER_BYTES
-from kvrouterd_client._proto import common_pb2, engine_pb2, engine_pb2_grpc, router_pb2, router_pb2_grpc
-from kvrouterd_client._wire import GRPC_OPTIONS, PROTOCOL_VERSION, pack
+from kvrouterd_client._proto import engine_pb2, engine_pb2_grpc, router_pb2, router_pb2_grpc
+from kvrouterd_client._wire import GRPC_OPTIONS, PROTOCOL_VERSION
 
 MIB = 1 << 20
 PAGE_BYTES = 64 << 10
@@ -141,10 +141,9 @@ def inventory_stream(router):
     return Stream(router.listen, router_pb2_grpc.RouterServiceStub, "Inventory")
 
 
-def first_report(incarnation, address, keys):
-    change = router_pb2.Change(shard=common_pb2.Shard(count=1), tier=common_pb2.TIER_HOST, added=pack(keys))
+def hello(incarnation, address):
     node = router_pb2.Node(incarnation=incarnation, address=address)
-    return router_pb2.InventoryRequest(node=node, protocol_version=PROTOCOL_VERSION, changes=[change])
+    return router_pb2.InventoryRequest(node=node, protocol_version=PROTOCOL_VERSION)
 
 
 class RawSession(Stream):

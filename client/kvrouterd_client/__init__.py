@@ -6,6 +6,7 @@ from kvrouterd_client._client import Client
 from kvrouterd_client._group import Group
 from kvrouterd_client._hashing import page_hashes
 from kvrouterd_client._results import LookupResult, Result, Status, TakeResult
+from kvrouterd_client._routing import Match, NodePrefix, Route, RouterClient
 from kvrouterd_client._transfer import Load, Store, Transfer
 from kvrouterd_client._version import __version__
 
@@ -16,7 +17,11 @@ __all__ = [
     "Group",
     "Load",
     "LookupResult",
+    "Match",
+    "NodePrefix",
     "Result",
+    "Route",
+    "RouterClient",
     "Status",
     "Store",
     "TakeResult",

@@ -69,6 +69,12 @@ class Client:
             self._settled_once = True
         return Cache(Scope(self, self._connection, layout), slots_by_group=groups is not None)
 
+    def report_load(self, requests: int) -> None:
+        """Tells the routers how many requests the engine is busy with. It does not block."""
+        if integer("requests", requests, minimum=0) >= 1 << 32:
+            raise ValueError(f"requests must be under 2**32, not {requests}")
+        self._connection.session().send_if_room(busy_requests=int(requests))
+
     def close(self) -> None:
         """Cancels what is in flight. On return, nothing touches the tensors. Later operations miss."""
         thread = self._connection.close().thread

@@ -14,6 +14,10 @@ from xxhash import xxh3_64_intdigest
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._wire import MAX_BANDS, MAX_IDENTITY_BYTES, MAX_SHARDS, Bytes, Digests, Flags
 
+# Engines publish only 64 bits of each block hash. A namespace with this field holds such hashes.
+EVENT_HASH_FIELD = "events of"
+EVENT_HASH_PARTS = {"vllm": slice(-8, None), "sglang": slice(8)}
+
 
 class Shard(NamedTuple):
     group: int = 0

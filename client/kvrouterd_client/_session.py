@@ -91,6 +91,10 @@ class Session:
     def send(self, operation_id: int, **command: Any) -> None:
         self._unsent.put(engine_pb2.Command(id=operation_id, **command))
 
+    def send_if_room(self, **command: Any) -> None:
+        if not self.failure and self._unsent.qsize() < MAX_OPERATIONS:
+            self.send(0, **command)
+
     def forget(self, operation_id: int) -> None:
         self._handlers.pop(operation_id, None)
 

@@ -102,7 +102,7 @@ def leading_true(flags: Flags) -> int:
     return len(flags) if flags[first_false] else first_false
 
 
-def runs(values: Integers, step: int) -> list[tuple[int, int]]:
+def runs(values: NDArray[Any], step: int) -> list[tuple[int, int]]:
     """Cuts `values` into the longest (start, stop) ranges that rise by exactly `step`."""
     if len(values) < 2:
         return [(0, 1)] * len(values)

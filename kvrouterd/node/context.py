@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from kvrouterd.node.holds import Holds
-from kvrouterd.node.journal import Journal
+from kvrouterd.node.journal import Journals
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.room import RoomQueue
 from kvrouterd.pools.host import HostPool
@@ -15,6 +15,7 @@ from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.store import Store
 from kvrouterd.transport.ucx import Transport
 from kvrouterd_client._identity import ShelfSpec, band_digests
+from kvrouterd_client._proto import common_pb2
 from kvrouterd_client._wire import Bytes, Integers
 
 
@@ -23,13 +24,16 @@ class NodeContext:
         self.incarnation = incarnation
         self.pool = pool
         self.transport = transport
-        self.journal = Journal()
-        self.store = Store(len(pool.pages), self.journal.record)
+        self.journals = Journals()
+        self.store = Store(len(pool.pages), self._announce)
         # A shelf lasts while it has a page, a client or a transfer.
         self.shelves: WeakValueDictionary[bytes, Shelf] = WeakValueDictionary()
         self.holds = Holds(self.store, self.release)
         self.metrics = NodeMetrics(self.store, self.holds, self.shelves)
         self.room = RoomQueue()
+
+    def _announce(self, shelf: Shelf, hashes: Sequence[bytes], held: bool) -> None:
+        self.journals.record(shelf.spec, common_pb2.TIER_HOST, hashes, held)
 
     def shelf(self, spec: ShelfSpec) -> Shelf:
         return self.shelves.setdefault(spec.id, Shelf(spec))

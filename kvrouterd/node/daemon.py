@@ -2,15 +2,17 @@
 
 import logging
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvrouterd.node.context import NodeContext
+from kvrouterd.node.engine_events import EngineCache, EngineEventSettings
 from kvrouterd.node.fetcher import Fetcher
-from kvrouterd.node.inventory import InventoryReporter
+from kvrouterd.node.inventory import Inventory
 from kvrouterd.node.locator import Locator
+from kvrouterd.node.routers import Routers
 from kvrouterd.node.session import EngineService
 from kvrouterd.node.source import PeerService
 from kvrouterd.pools.host import create_host_pool
@@ -18,6 +20,7 @@ from kvrouterd.serving.address import Address
 from kvrouterd.serving.daemon import background_tasks, spawn
 from kvrouterd.serving.servers import grpc_server, http_server
 from kvrouterd.transport.ucx import Transport
+from kvrouterd_client._proto import router_pb2
 from kvrouterd_client._proto.engine_pb2_grpc import add_EngineServiceServicer_to_server as add_engine_service
 from kvrouterd_client._proto.peer_pb2_grpc import add_PeerServiceServicer_to_server as add_peer_service
 
@@ -29,7 +32,12 @@ class NodeSettings:
     listen: Address
     advertise: Address
     http: Address
-    router: Address | None
+    routers: Sequence[Address]
+    host: str
+    zone: str
+    engine_url: str
+    engine_model: str
+    engine_events: EngineEventSettings | None
     socket: Path
     state_dir: Path
     host_pool_bytes: int
@@ -48,11 +56,20 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         stack.callback(transport.close)
         transport.register(pool.pages)
         node = NodeContext(incarnation, pool, transport)
+        routers, engine = Routers(settings.routers), None
+        identity = router_pb2.Node(
+            incarnation=incarnation,
+            address=str(settings.advertise),
+            host=settings.host,
+            zone=settings.zone,
+            engine_url=settings.engine_url,
+            engine_model=settings.engine_model,
+        )
+        if settings.engine_events:
+            engine = stack.enter_context(closing(EngineCache(node, settings.engine_events)))
         fetcher = Fetcher(node, settings.span_gaps)
         node.metrics.watch_peers(fetcher.transports)
-        engines = EngineService(
-            node, fetcher, Locator(settings.router, incarnation), settings.verify_checksums
-        )
+        engines = EngineService(node, fetcher, Locator(routers, identity), settings.verify_checksums)
         for part in (
             background_tasks(),
             grpc_server(settings.listen, "PeerService", add_peer_service, PeerService(node)),
@@ -60,11 +77,14 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             http_server(settings.http, node.metrics.registry),
         ):
             await stack.enter_async_context(part)
-        if settings.router:
-            spawn(InventoryReporter(node, settings.advertise, settings.router).run())
+        spawn(routers.follow(Inventory(node, identity, engine).report_to))
+        if engine:
+            spawn(engine.run())
         log.info(
             "node ready: engines on unix:%s, peers on %s, HTTP on %s, host pool of %d bytes, UCX %s, %s",
             *(settings.socket, settings.listen, settings.http, settings.host_pool_bytes, transport.version),
-            f"router {settings.router}" if settings.router else "no router (a local cache)",
+            "routers " + ", ".join(map(str, settings.routers))
+            if settings.routers
+            else "no router (a local cache)",
         )
         yield

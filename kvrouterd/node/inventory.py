@@ -1,15 +1,19 @@
-"""Keeps the router's picture of this node true: a snapshot on each new stream, then changes."""
+"""Keeps each router's picture of this node true: a snapshot on each new stream, then changes."""
 
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 from kvrouterd.node.context import NodeContext
-from kvrouterd.node.journal import REPORT_PAGES
+from kvrouterd.node.engine_events import EngineCache
+from kvrouterd.node.journal import REPORT_PAGES, Journal
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.streams import (
+    ROUTER_RETRY_S,
     STREAM_ERRORS,
     StreamError,
     describe,
@@ -17,69 +21,93 @@ from kvrouterd.serving.streams import (
     read,
     until_first_ends,
 )
-from kvrouterd_client._proto import router_pb2, router_pb2_grpc
+from kvrouterd_client._proto import common_pb2, router_pb2, router_pb2_grpc
 from kvrouterd_client._wire import PROTOCOL_VERSION
 
 log = logging.getLogger(__name__)
 
-_FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
+_FIRST_RETRY_S = 0.05
 _ANSWER_TIMEOUT_S = 5.0
 _MIN_HEARTBEAT_S = 0.05
 # Spaces reports out, so that a burst of stores costs the router a few messages.
 _REPORT_INTERVAL_S = 0.005
 
 
-class InventoryReporter:
-    def __init__(self, node: NodeContext, advertise: Address, router: Address) -> None:
-        self._node, self._router = node, router
-        self._identity = router_pb2.Node(incarnation=node.incarnation, address=str(advertise))
-        self._retry_s = _FIRST_RETRY_S
+class Inventory:
+    def __init__(self, node: NodeContext, identity: router_pb2.Node, engine: EngineCache | None) -> None:
+        self._node, self._identity, self._engine = node, identity, engine
+        # Held by the stream that feeds an index. Routers may share one, and a router may have two names.
+        self._feeding: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
-    async def run(self) -> None:
+    async def report_to(self, router: Address) -> None:
+        loop, retry_s = asyncio.get_running_loop(), _FIRST_RETRY_S
         while True:
+            started_s = loop.time()
             try:
-                async with open_channel(self._router) as channel:
-                    await until_first_ends(
-                        self._report(router_pb2_grpc.RouterServiceStub(channel).Inventory())
-                    )
+                await until_first_ends(self._stream(router))
+                continue
             except (*STREAM_ERRORS, TimeoutError) as error:
-                if self._retry_s == _FIRST_RETRY_S:
-                    log.warning("inventory is not reaching router %s: %s", self._router, describe(error))
-            finally:
-                self._node.journal.close()
-                self._node.metrics.router_connected.set(0)
-            await asyncio.sleep(self._retry_s)
-            self._retry_s = min(2 * self._retry_s, _LAST_RETRY_S)
+                if loop.time() - started_s > 2 * _ANSWER_TIMEOUT_S or retry_s == _FIRST_RETRY_S:
+                    log.warning("inventory is not reaching router %s: %s", router, describe(error))
+                    retry_s = _FIRST_RETRY_S
+            await asyncio.sleep(retry_s)
+            retry_s = min(2 * retry_s, ROUTER_RETRY_S)
 
-    async def _report(self, call: Any) -> None:
-        async with asyncio.timeout(_ANSWER_TIMEOUT_S):
-            await call.write(
-                router_pb2.InventoryRequest(node=self._identity, protocol_version=PROTOCOL_VERSION)
-            )
-            accepted = await read(call)
-        log.info("reporting to router %s", self._router)
-        self._retry_s = _FIRST_RETRY_S
-        self._node.metrics.router_connected.set(1)
-        self._node.metrics.inventory_snapshots.inc()
-        heartbeat_s = max(accepted.heartbeat_ms / 1000, _MIN_HEARTBEAT_S)
-        await until_first_ends(read(call), self._send_changes(call, heartbeat_s))
+    async def _stream(self, router: Address) -> None:
+        """Returns, without an error, when it has stood by for another stream and that one has ended."""
+        async with open_channel(router) as channel:
+            call = router_pb2_grpc.RouterServiceStub(channel).Inventory()
+            async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+                await call.write(
+                    router_pb2.InventoryRequest(node=self._identity, protocol_version=PROTOCOL_VERSION)
+                )
+                accepted = await read(call)
+            feeding = self._feeding.setdefault(accepted.index_id, asyncio.Lock())
+            if not feeding.locked():
+                async with feeding:
+                    await self._feed(router, call, max(accepted.heartbeat_ms / 1000, _MIN_HEARTBEAT_S))
+        async with feeding:
+            pass
 
-    async def _send_changes(self, call: Any, heartbeat_s: float) -> None:
-        journal, store = self._node.journal, self._node.store
-        journal.open()
-        snapshot_row, snapshot_end = 0, len(store.table.state)
+    async def _feed(self, router: Address, call: Any, heartbeat_s: float) -> None:
+        metrics = self._node.metrics
+        log.debug("reporting to router %s", router)
+        metrics.inventory_snapshots.inc()
+        with metrics.routers_connected.track_inprogress(), self._node.journals.open() as journal:
+            await until_first_ends(read(call), self._send_changes(call, journal, heartbeat_s))
+        raise StreamError("the router answered twice")
+
+    async def _send_changes(self, call: Any, journal: Journal, heartbeat_s: float) -> None:
+        snapshot, more_snapshot = self._snapshot(journal), True
         for sequence in count(1):
-            if snapshot_row < snapshot_end:
-                # Through the journal, which orders each slice among the changes made meanwhile.
-                for shelf, hashes in store.kept_in(snapshot_row, snapshot_row + REPORT_PAGES):
-                    journal.record(shelf, hashes, True)
-                snapshot_row += REPORT_PAGES
-            elif not journal.pending_pages:
+            if more_snapshot:
+                more_snapshot = next(snapshot, False) or journal.changed.is_set()
+            elif not journal.changed.is_set():
                 await asyncio.sleep(_REPORT_INTERVAL_S)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(heartbeat_s):
                         await journal.changed.wait()
-            if not journal.is_open:
+            if journal.overflowed:
                 raise StreamError("the router fell too far behind")
+            report = journal.take()
+            report.sequence, report.load, report.more_snapshot = (
+                sequence,
+                self._node.journals.load,
+                more_snapshot,
+            )
             async with asyncio.timeout(_ANSWER_TIMEOUT_S):
-                await call.write(journal.take(sequence))
+                await call.write(report)
+
+    def _snapshot(self, journal: Journal) -> Iterator[bool]:
+        """Records a slice at each step. The journal orders each among the changes made meanwhile."""
+        store = self._node.store
+        for row in range(0, len(store.table.state), REPORT_PAGES):
+            for shelf, hashes in store.kept_in(row, row + REPORT_PAGES):
+                journal.record(shelf.spec, common_pb2.TIER_HOST, hashes, True)
+            yield True
+        if engine := self._engine:
+            hashes = list(engine.copies)
+            for start in range(0, len(hashes), REPORT_PAGES):
+                still_held = [each for each in hashes[start : start + REPORT_PAGES] if each in engine.copies]
+                journal.record(engine.spec, common_pb2.TIER_ENGINE, still_held, True)
+                yield True

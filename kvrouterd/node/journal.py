@@ -1,11 +1,12 @@
-"""Changes to the store that the router has yet to hear of."""
+"""Changes that the routers have yet to hear of."""
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from weakref import WeakSet
 
-from kvrouterd.store.shelf import Shelf
+from kvrouterd_client._identity import ShelfSpec
 from kvrouterd_client._proto import common_pb2, router_pb2
 from kvrouterd_client._wire import pack
 
@@ -14,45 +15,66 @@ REPORT_PAGES = 8192
 
 
 class Journal:
-    """Records only between `open` and `close`. A new stream starts from a snapshot, so nothing is lost."""
+    """One stream's backlog. If it grows too long it is dropped, and the stream must start over."""
 
     def __init__(self) -> None:
         self.changed = asyncio.Event()
-        self.is_open = False
-        self.pending_pages = 0
-        self._entries: deque[tuple[Shelf, Sequence[bytes], bool]] = deque()
-        self._named: WeakSet[Shelf] = WeakSet()
+        self.overflowed = False
+        self._pending_pages = 0
+        self._entries: deque[tuple[ShelfSpec, common_pb2.Tier, Sequence[bytes], bool]] = deque()
+        self._named: WeakSet[ShelfSpec] = WeakSet()
 
-    def open(self) -> None:
-        self.is_open = True
-
-    def close(self) -> None:
-        self.is_open = False
-        self._entries.clear()
-        self._named.clear()
-        self.pending_pages = 0
-
-    def record(self, shelf: Shelf, hashes: Sequence[bytes], held: bool) -> None:
-        if not self.is_open:
-            return
-        self._entries.append((shelf, hashes, held))
-        self.pending_pages += len(hashes)
-        if self.pending_pages > MAX_PENDING_PAGES:
-            self.close()
+    def record(self, spec: ShelfSpec, tier: common_pb2.Tier, hashes: Sequence[bytes], held: bool) -> None:
+        self._pending_pages += len(hashes)
+        self.overflowed |= self._pending_pages > MAX_PENDING_PAGES
+        if not self.overflowed:
+            for start in range(0, len(hashes), REPORT_PAGES):
+                self._entries.append((spec, tier, hashes[start : start + REPORT_PAGES], held))
         self.changed.set()
 
-    def take(self, sequence: int) -> router_pb2.InventoryRequest:
+    def take(self) -> router_pb2.InventoryRequest:
         """The oldest changes, about one message's worth."""
-        report, pages = router_pb2.InventoryRequest(sequence=sequence), 0
+        report, pages = router_pb2.InventoryRequest(), 0
         while self._entries and pages < REPORT_PAGES:
-            shelf, hashes, held = self._entries.popleft()
-            if shelf not in self._named:
-                self._named.add(shelf)
-                report.namespaces.add(fields=shelf.spec.identity)
-            change = report.changes.add(shard=shelf.spec.shard.to_message(), tier=common_pb2.TIER_HOST)
-            setattr(change, "added" if held else "removed", pack(shelf.spec.router_keys(hashes)))
+            spec, tier, hashes, held = self._entries.popleft()
+            if spec not in self._named:
+                self._named.add(spec)
+                report.namespaces.add(fields=spec.identity)
+            change = report.changes.add(shard=spec.shard.to_message(), tier=tier)
+            setattr(change, "added" if held else "removed", pack(spec.router_keys(hashes)))
             pages += len(hashes)
-        self.pending_pages -= pages
+        self._pending_pages -= pages
         if not self._entries:
             self.changed.clear()
         return report
+
+
+class Journals:
+    """Passes news to every open stream. A new one starts from a snapshot, so it misses nothing."""
+
+    def __init__(self) -> None:
+        self._open: set[Journal] = set()
+        self._load_by_client: dict[object, float] = {}
+
+    @property
+    def load(self) -> float:
+        return sum(self._load_by_client.values())
+
+    def set_load(self, client: object, requests: float) -> None:
+        if self._load_by_client.pop(client, 0) != requests:
+            for journal in self._open:
+                journal.changed.set()
+        if requests:
+            self._load_by_client[client] = requests
+
+    def record(self, spec: ShelfSpec, tier: common_pb2.Tier, hashes: Sequence[bytes], held: bool) -> None:
+        for journal in self._open:
+            journal.record(spec, tier, hashes, held)
+
+    @contextmanager
+    def open(self) -> Iterator[Journal]:
+        self._open.add(journal := Journal())
+        try:
+            yield journal
+        finally:
+            self._open.remove(journal)

@@ -59,11 +59,14 @@ class NodeMetrics:
         )
         self.checksum_failures = self._counter("kvrouterd_checksum_failures", "Pages found corrupt.")
         self.inventory_snapshots = self._counter(
-            "kvrouterd_inventory_snapshots", "Times that the whole inventory was sent to the router."
+            "kvrouterd_inventory_snapshots", "Times that the whole inventory was sent to a router."
+        )
+        self.engine_event_errors = self._counter(
+            "kvrouterd_engine_event_errors", "Gaps and malformed batches in the engine's KV events."
         )
         self.clients = Gauge("kvrouterd_clients", "Connected clients.", registry=self.registry)
-        self.router_connected = Gauge(
-            "kvrouterd_router_connected", "1 while the inventory reaches a router.", registry=self.registry
+        self.routers_connected = Gauge(
+            "kvrouterd_routers_connected", "Routers that the inventory reaches.", registry=self.registry
         )
 
     def finished(self, op: str, status: int, duration_s: float) -> None:

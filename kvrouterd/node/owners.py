@@ -37,6 +37,7 @@ class OwnerChoice:
                 key=lambda owner: (
                     self._failures[owner.incarnation],
                     self._is_suspect(owner.incarnation),
+                    owner.distance,
                     -leading_true(owner.holds[page:]),
                 ),
                 default=None,

@@ -76,6 +76,7 @@ class _Session:
     def close(self) -> None:
         self._closed = True
         self._node.pool.advance_generation(self.generation_index)
+        self._node.journals.set_load(self, 0)
         for task in self._lookups.values():
             task.cancel()
         for operation in list(self._loads):
@@ -134,6 +135,8 @@ class _Session:
                 self._stores[operation].seal(command.seal.checksums)
             case "finish":
                 self._finish(operation, command.finish)
+            case "busy_requests":
+                self._node.journals.set_load(self, command.busy_requests)
             case "register":
                 self._register(operation, command.register)
             case "lookup" | "store" | "load" | "settle":

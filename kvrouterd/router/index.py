@@ -1,66 +1,158 @@
 """Router keys, and who holds each. No I/O and no clock."""
 
-from collections.abc import Iterator
-from itertools import groupby, repeat
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
-from kvrouterd_client._wire import Digests
+import numpy as np
+
+from kvrouterd.router.table import Table, Values
+from kvrouterd_client._wire import Digests, runs
+
+# For each holder, bit i is set if it has page i of the query.
+Matches = dict[int, int]
+
+_SWEEP_SETS = 4096
+_SWEEP_BUCKETS = 2048
+_ONE = np.uint64(1)
 
 
 class Index:
-    """A holder is a small integer. Keys have no parent links, so holes and any order of arrival are fine."""
+    """A holder is a small integer. Keys have no parent links, so holes and any order of arrival are fine.
+
+    The table maps a key to the number of a set of holders. The pages of a prefix mostly share one set, so a
+    page costs the same however many nodes there are, and a batch costs a few array operations.
+    """
 
     def __init__(self) -> None:
-        self._holder_bits_by_key: dict[int, int] = {}
-        self._keys_by_holder: dict[int, set[int]] = {}
-
-    def __len__(self) -> int:
-        return len(self._holder_bits_by_key)
+        self.pages = 0
+        self._table = Table()
+        # By set number: its holders as bits, and how many keys name it. Set 0 is that of absent keys.
+        self._holder_bits, self._key_counts = [0], [0]
+        self._set_by_bits: dict[int, int] = {0: 0}
+        self._unused_sets: list[int] = []
+        # A dropped holder stops being live at once, and its number is taken until it has been swept.
+        self._live_bits = self._taken_bits = 0
+        self._sweep: Iterator[None] | None = None
 
     def add_holder(self) -> int:
-        holder = next(n for n in range(len(self._keys_by_holder) + 1) if n not in self._keys_by_holder)
-        self._keys_by_holder[holder] = set()
+        holder = (~self._taken_bits & (self._taken_bits + 1)).bit_length() - 1
+        self._taken_bits |= 1 << holder
+        self._live_bits |= 1 << holder
         return holder
 
     def drop_holder(self, holder: int) -> None:
-        self._clear(holder, self._keys_by_holder.pop(holder))
+        self._live_bits &= ~(1 << holder)
 
     def add(self, holder: int, keys: Digests) -> None:
-        added, bit, bits_by_key = keys.tolist(), 1 << holder, self._holder_bits_by_key
-        self._keys_by_holder[holder].update(added)
-        for key in added:
-            bits_by_key[key] = bits_by_key.get(key, 0) | bit
+        self._change(_distinct(keys), 1 << holder, 0)
 
     def remove(self, holder: int, keys: Digests) -> None:
-        removed = self._keys_by_holder[holder].intersection(keys.tolist())
-        self._keys_by_holder[holder] -= removed
-        self._clear(holder, removed)
+        self._change(_distinct(keys), 0, 1 << holder)
 
-    def match(self, keys: Digests) -> dict[int, list[int]]:
-        """For each holder, the positions that it holds: the start and the end of each run, in turn."""
-        runs_by_holder: dict[int, list[int]] = {}
-        start = 0
-        for bits, run in groupby(map(self._holder_bits_by_key.get, keys.tolist(), repeat(0))):
-            end = start + len(list(run))
-            for holder in _set_bits(bits):
-                runs = runs_by_holder.setdefault(holder, [])
-                if runs and runs[-1] == start:
-                    runs[-1] = end
-                else:
-                    runs += (start, end)
-            start = end
-        return runs_by_holder
-
-    def _clear(self, holder: int, keys: set[int]) -> None:
-        others, bits_by_key = ~(1 << holder), self._holder_bits_by_key
-        for key in keys:
-            if bits := bits_by_key[key] & others:
-                bits_by_key[key] = bits
+    def match(self, keys: Digests) -> Matches:
+        sets = self._table.find(np.maximum(keys, _ONE))[0]
+        pages_by_bits: dict[int, int] = {}
+        for start, end in runs(sets, 0):
+            bits = self._holder_bits[sets[start]] & self._live_bits
+            pages_by_bits[bits] = pages_by_bits.get(bits, 0) | ((1 << end) - (1 << start))
+        matches: Matches = {}
+        for bits, pages in pages_by_bits.items():
+            if matches:
+                for holder in set_bits(bits):
+                    matches[holder] = matches.get(holder, 0) | pages
             else:
-                del bits_by_key[key]
+                matches = dict.fromkeys(set_bits(bits), pages)
+        return matches
+
+    def sweep(self) -> bool:
+        """Spends a few milliseconds on freeing what dropped holders held. Returns whether work is left."""
+        if self._sweep is None and self._taken_bits != self._live_bits:
+            self._sweep = self._sweep_steps(self._taken_bits & ~self._live_bits)
+        if self._sweep and next(self._sweep, True):
+            self._sweep = None
+        return self._sweep is not None or self._taken_bits != self._live_bits
+
+    def _change(self, keys: Digests, added_bits: int, removed_bits: int) -> None:
+        old, places = self._table.find(keys)
+        if not added_bits:
+            present = old.nonzero()[0]
+            keys, old, places = keys[present], old[present], places[present]
+        new: Values = np.empty_like(old)
+        for start, end in runs(old, 0):
+            old_set = int(old[start])
+            bits = (self._holder_bits[old_set] | added_bits) & ~removed_bits & self._live_bits
+            new[start:end] = new_set = self._set_of(bits)
+            self._count(new_set, end - start)
+            self._count(old_set, start - end)
+        self._table.put(keys, old, places, new)
+
+    def _set_of(self, bits: int) -> int:
+        if bits not in self._set_by_bits:
+            if not self._unused_sets:
+                self._unused_sets.append(len(self._holder_bits))
+                self._holder_bits.append(0)
+                self._key_counts.append(0)
+            self._set_by_bits[bits] = self._unused_sets.pop()
+            self._holder_bits[self._set_by_bits[bits]] = bits
+        return self._set_by_bits[bits]
+
+    def _count(self, number: int, keys: int) -> None:
+        if number:
+            self._key_counts[number] += keys
+            self.pages += keys if self._holder_bits[number] else 0
+            if not self._key_counts[number]:
+                self._rename(number, 0)
+                self._unused_sets.append(number)
+
+    def _rename(self, number: int, bits: int) -> None:
+        """Two sets may come to have the same holders. Only one of them is handed out again."""
+        if self._set_by_bits.get(self._holder_bits[number]) == number:
+            del self._set_by_bits[self._holder_bits[number]]
+        self._holder_bits[number] = bits
+        self._set_by_bits.setdefault(bits, number)
+
+    def _sweep_steps(self, dead_bits: int) -> Iterator[None]:
+        emptied = []
+        for number, bits in enumerate(self._holder_bits):
+            if bits & dead_bits:
+                self._rename(number, bits & ~dead_bits)
+                if not bits & ~dead_bits:
+                    self.pages -= self._key_counts[number]
+                    emptied.append(number)
+            if number % _SWEEP_SETS == _SWEEP_SETS - 1:
+                yield
+        self._taken_bits &= ~dead_bits
+        # Set numbers are reused meanwhile, but writing a live key back unchanged does no harm.
+        is_emptied = np.zeros(len(self._holder_bits) + 1, np.bool_)
+        is_emptied[emptied] = True
+        bucket = 0
+        while emptied and bucket < self._table.buckets:
+            keys, sets = self._table.scan(bucket, bucket + _SWEEP_BUCKETS)
+            doomed = is_emptied.take(sets, mode="clip").nonzero()[0]
+            bucket = min(bucket + _SWEEP_BUCKETS, self._table.buckets)
+            self._change(keys[doomed[np.argsort(sets[doomed])]], 0, 0)
+            yield
 
 
-def _set_bits(bits: int) -> Iterator[int]:
+@lru_cache(maxsize=4096)
+def set_bits(bits: int) -> tuple[int, ...]:
+    found = []
     while bits:
-        highest = bits.bit_length() - 1
-        yield highest
-        bits ^= 1 << highest
+        found.append(bits.bit_length() - 1)
+        bits ^= 1 << found[-1]
+    return tuple(found)
+
+
+def leading_ones(bits: int) -> int:
+    return (~bits & (bits + 1)).bit_length() - 1
+
+
+def page_runs(pages: int) -> Iterable[int]:
+    """The start and the end of each run of set bits, in turn."""
+    return reversed(set_bits.__wrapped__(pages ^ (pages << 1)))
+
+
+def _distinct(keys: Digests) -> Digests:
+    # Key 0 marks an empty slot, so it counts as key 1. Like any collision, that can only cost a miss.
+    keys = np.maximum(keys, _ONE)
+    return keys if len(set(keys.tolist())) == len(keys) else np.unique(keys)

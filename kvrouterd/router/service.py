@@ -1,41 +1,40 @@
-"""The router daemon."""
+"""The router's gRPC service."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from itertools import count
 from typing import Any
 
+import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from kvrouterd.router.fleet import Fleet, StaleInventoryError
-from kvrouterd.serving.address import Address
-from kvrouterd.serving.daemon import LATENCY_BUCKETS_S, new_registry
-from kvrouterd.serving.servers import grpc_server, http_server, serve_stream
-from kvrouterd.serving.streams import StreamError, check_version, messages, read
-from kvrouterd_client._proto import router_pb2, router_pb2_grpc
+from kvrouterd.router.directory import Directory, DirectoryUnavailableError, MemoryDirectory
+from kvrouterd.router.queries import Queries
+from kvrouterd.router.roster import Member, StaleInventoryError
+from kvrouterd.serving.daemon import LATENCY_BUCKETS_S, spawn
+from kvrouterd.serving.servers import serve_stream
+from kvrouterd.serving.streams import ROUTER_RETRY_S, StreamError, check_version, messages, read
+from kvrouterd_client._proto import router_pb2
 
 log = logging.getLogger(__name__)
 
 _HEARTBEATS_PER_EXPIRY = 4
-
-
-@dataclass(frozen=True)
-class RouterSettings:
-    listen: Address
-    http: Address
-    node_expiry_s: float
+# A large batch lets other streams in after this many answers.
+_ANSWERS_PER_TURN = 16
 
 
 class RouterService:
-    def __init__(self, node_expiry_s: float, registry: CollectorRegistry) -> None:
-        self._fleet = fleet = Fleet()
-        self._node_expiry_s = node_expiry_s
-        nodes = Gauge("kvrouterd_router_nodes", "Nodes that are reporting.", registry=registry)
-        nodes.set_function(lambda: len(fleet.members))
-        pages = Gauge("kvrouterd_router_pages", "Distinct pages in the index.", registry=registry)
-        pages.set_function(lambda: len(fleet.index))
+    def __init__(
+        self, directory: Directory, queries: Queries, node_expiry_s: float, registry: CollectorRegistry
+    ) -> None:
+        self.ready = asyncio.Event()
+        self._directory, self._queries, self._node_expiry_s = directory, queries, node_expiry_s
+        self._snapshotting: set[Member] = set()
+        self._nodes = Gauge("kvrouterd_router_nodes", "Nodes that report to this router.", registry=registry)
+        if isinstance(directory, MemoryDirectory):
+            pages = Gauge("kvrouterd_router_pages", "Distinct pages in the index.", registry=registry)
+            pages.set_function(lambda: directory.index.pages)
         self._page_events = Counter(
             "kvrouterd_router_page_events", "Pages reported as added or removed.", registry=registry
         )
@@ -45,39 +44,92 @@ class RouterService:
             ["reason"],
             registry=registry,
         )
-        self._stale, self._silent = resets.labels("stale"), resets.labels("silent")
-        self._match_seconds = Histogram(
-            "kvrouterd_router_match_seconds",
+        self._resets = {reason: resets.labels(reason) for reason in ("stale", "silent", "index")}
+        seconds = Histogram(
+            "kvrouterd_router_query_seconds",
             "Time to answer a query.",
+            ["call"],
             buckets=LATENCY_BUCKETS_S,
             registry=registry,
         )
+        self._seconds = {call: seconds.labels(call) for call in ("locate", "match", "route")}
+
+    async def warm_up(self) -> None:
+        """Ready once every live node has had time to reconnect, and their snapshots are in."""
+        await asyncio.sleep(1.5 * ROUTER_RETRY_S)
+        for _ in range(int(self._node_expiry_s / 0.02)):
+            if not self._snapshotting:
+                break
+            await asyncio.sleep(0.02)
+        self.ready.set()
+        log.info("router ready")
 
     async def Inventory(self, _: Any, context: Any) -> None:
         await serve_stream(context, self._follow(context))
 
+    async def Locate(self, _: Any, context: Any) -> None:
+        await self._serve(context, "locate", self._queries.locate, router_pb2.LocateResponse)
+
     async def Match(self, _: Any, context: Any) -> None:
-        await serve_stream(context, self._answer(context))
+        await self._serve(context, "match", self._queries.match, router_pb2.MatchResponse)
+
+    async def Route(self, _: Any, context: Any) -> None:
+        await self._serve(context, "route", self._queries.route, router_pb2.RouteResponse)
+
+    async def _serve(
+        self, context: Any, call: str, ask: Callable[[Any], Awaitable[Any]], response_type: Any
+    ) -> None:
+        async def answer() -> None:
+            async for request in messages(context):
+                response = response_type(warming_up=not self.ready.is_set())
+                for number, query in enumerate(request.queries, 1):
+                    with self._seconds[call].time():
+                        response.answers.append(await ask(query))
+                    if not number % _ANSWERS_PER_TURN:
+                        await asyncio.sleep(0)
+                await context.write(response)
+
+        try:
+            await serve_stream(context, answer())
+        except DirectoryUnavailableError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
     async def _follow(self, context: Any) -> None:
-        report = await self._next_report(context)
-        check_version(report.protocol_version)
-        member = self._fleet.join(report.node)
-        log.info("node %s joined, incarnation %016x", member.node.address, member.node.incarnation)
-        reason = "its stream closed"
+        hello = await self._next_report(context)
+        check_version(hello.protocol_version)
+        member = Member(hello.node)
+        heartbeat_ms = int(self._node_expiry_s * 1000 / _HEARTBEATS_PER_EXPIRY)
+        await context.write(
+            router_pb2.InventoryResponse(heartbeat_ms=heartbeat_ms, index_id=self._directory.index_id)
+        )
+        # A node that feeds this index on another stream hangs up here, and must not replace itself.
+        report, reason = await self._next_report(context), "its stream closed"
+        self._nodes.inc()
         try:
-            heartbeat_ms = int(self._node_expiry_s * 1000 / _HEARTBEATS_PER_EXPIRY)
-            await context.write(router_pb2.InventoryResponse(heartbeat_ms=heartbeat_ms))
-            while True:
-                self._page_events.inc(self._fleet.apply(member, report))
+            await self._directory.join(member)
+            log.info("node %s joined, incarnation %016x", member.address, member.node.incarnation)
+            for sequence in count(1):
+                if report.sequence != sequence:
+                    raise StaleInventoryError(f"expected sequence {sequence}, got {report.sequence}")
+                self._snapshotting.add(member)
+                await self._directory.apply(member, report)
+                self._page_events.inc(
+                    sum(len(change.added or change.removed) // 8 for change in report.changes)
+                )
+                if not report.more_snapshot:
+                    self._snapshotting.discard(member)
                 report = await self._next_report(context)
-        except (StaleInventoryError, StreamError) as error:
-            self._stale.inc(isinstance(error, StaleInventoryError))
+        except (StaleInventoryError, DirectoryUnavailableError, StreamError) as error:
+            self._resets["stale"].inc(isinstance(error, StaleInventoryError))
+            self._resets["index"].inc(isinstance(error, DirectoryUnavailableError))
             reason = str(error)
             raise StreamError(reason) from None
         finally:
-            self._fleet.leave(member)
-            log.info("node %s left: %s", member.node.address, reason)
+            self._nodes.dec()
+            self._snapshotting.discard(member)
+            log.info("node %s left: %s", member.address, reason)
+            # In a task of its own, since gRPC has cancelled this one if the node went away.
+            spawn(self._directory.leave(member))
 
     async def _next_report(self, context: Any) -> router_pb2.InventoryRequest:
         try:
@@ -85,26 +137,5 @@ class RouterService:
                 report: router_pb2.InventoryRequest = await read(context)
                 return report
         except TimeoutError:
-            self._silent.inc()
+            self._resets["silent"].inc()
             raise StreamError(f"silent for {self._node_expiry_s:g} s") from None
-
-    async def _answer(self, context: Any) -> None:
-        async for request in messages(context):
-            response = router_pb2.MatchResponse()
-            for query in request.queries:
-                with self._match_seconds.time():
-                    response.answers.append(self._fleet.match(query))
-            await context.write(response)
-
-
-@asynccontextmanager
-async def running_router(settings: RouterSettings) -> AsyncIterator[None]:
-    registry = new_registry("router")
-    service = RouterService(settings.node_expiry_s, registry)
-    add = router_pb2_grpc.add_RouterServiceServicer_to_server
-    async with (
-        grpc_server(settings.listen, "RouterService", add, service),
-        http_server(settings.http, registry),
-    ):
-        log.info("router ready: gRPC on %s, HTTP on %s", settings.listen, settings.http)
-        yield

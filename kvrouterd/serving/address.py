@@ -28,6 +28,10 @@ class Address(NamedTuple):
         return self.host == "localhost" or bool((ip := self._ip()) and ip.is_loopback)
 
     @property
+    def is_numeric(self) -> bool:
+        return self._ip() is not None
+
+    @property
     def is_wildcard(self) -> bool:
         return bool((ip := self._ip()) and ip.is_unspecified)
 

@@ -1,8 +1,9 @@
 """gRPC and HTTP listeners, each with health checks."""
 
+import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from kvrouterd.errors import StartupError
 from kvrouterd.serving.address import Address
+from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.streams import STREAM_ERRORS, describe
 from kvrouterd_client._wire import MAX_MESSAGE_BYTES, unix_target
 
@@ -31,14 +33,25 @@ _SERVER_OPTIONS = [
 
 @asynccontextmanager
 async def grpc_server(
-    where: Address | Path, service: str, add: Callable[[Any, grpc.aio.Server], None], servicer: object
+    where: Address | Path,
+    service: str,
+    add: Callable[[Any, grpc.aio.Server], None],
+    servicer: object,
+    ready: asyncio.Event | None = None,
 ) -> AsyncIterator[None]:
     server = grpc.aio.server(options=_SERVER_OPTIONS)
     add(servicer, server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    for name in ("", f"kvrouterd.v1.{service}"):
-        await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+
+    async def report_health(status: Any, after: asyncio.Event | None = None) -> None:
+        if after:
+            await after.wait()
+        for name in ("", f"kvrouterd.v1.{service}"):
+            await checks.set(name, status)
+
+    await report_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+    spawn(report_health(health_pb2.HealthCheckResponse.SERVING, after=ready))
     reflection.enable_server_reflection(
         [f"kvrouterd.v1.{service}", health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
@@ -56,15 +69,32 @@ async def grpc_server(
 
 
 @asynccontextmanager
-async def http_server(where: Address, registry: CollectorRegistry) -> AsyncIterator[None]:
-    """Start it last and stop it first: while it answers, the daemon is ready and its event loop is alive."""
+async def http_server(
+    where: Address,
+    registry: CollectorRegistry,
+    ready: asyncio.Event | None = None,
+    routes: Iterable[web.RouteDef] = (),
+) -> AsyncIterator[None]:
+    """Start it last and stop it first: while it answers, the daemon is up and its event loop is alive."""
 
     async def ok(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
-    app = web.Application()
+    async def readiness(request: web.Request) -> web.Response:
+        return (
+            web.Response(text="warming up\n", status=503)
+            if ready and not ready.is_set()
+            else await ok(request)
+        )
+
+    app = web.Application(client_max_size=MAX_MESSAGE_BYTES)
+    app.add_routes(routes)
     app.add_routes(
-        [web.get("/metrics", make_aiohttp_handler(registry)), web.get("/healthz", ok), web.get("/readyz", ok)]
+        [
+            web.get("/metrics", make_aiohttp_handler(registry)),
+            web.get("/healthz", ok),
+            web.get("/readyz", readiness),
+        ]
     )
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
     await runner.setup()

@@ -11,6 +11,9 @@ from kvrouterd_client._wire import GRPC_OPTIONS, PROTOCOL_VERSION
 
 Item = TypeVar("Item")
 
+# The longest that a node waits before it tries a router again. A new router waits longer to be ready.
+ROUTER_RETRY_S = 0.5
+
 
 class StreamError(Exception):
     """A stream cannot go on. The message names the cause."""

@@ -1,7 +1,6 @@
 """Malformed requests are refused by name. The `fleet` fixture checks that the daemons come through clean."""
 
 import grpc
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,7 +19,7 @@ from tests.support import (
     Engine,
     RawSession,
     Stream,
-    first_report,
+    hello,
     inventory_stream,
     new_hashes,
     summary,
@@ -146,11 +145,12 @@ def test_peer_requests(fleet):
 
 
 def test_router_requests(fleet):
-    keys = np.arange(2)
-    assert "HOST:PORT" in refusal(inventory_stream(fleet.router), first_report(1, "nowhere", keys))
-    assert "incarnation" in refusal(inventory_stream(fleet.router), first_report(0, "127.0.0.1:1", keys))
-    stream = Stream(fleet.router.listen, router_pb2_grpc.RouterServiceStub, "Match")
-    assert "multiple of 8" in refusal(stream, router_pb2.MatchRequest(queries=[{"keys": b"odd"}]))
+    assert "HOST:PORT" in refusal(inventory_stream(fleet.router), hello(1, "nowhere"))
+    assert "incarnation" in refusal(inventory_stream(fleet.router), hello(0, "127.0.0.1:1"))
+    stream = Stream(fleet.router.listen, router_pb2_grpc.RouterServiceStub, "Locate")
+    assert "multiple of 8" in refusal(stream, router_pb2.LocateRequest(queries=[{"keys": b"odd"}]))
+    stream = Stream(fleet.router.listen, router_pb2_grpc.RouterServiceStub, "Route")
+    assert "its model" in refusal(stream, router_pb2.RouteRequest(queries=[{"hashes": ONE}]))
 
 
 def test_bytes_that_are_not_protobuf(cluster, connect):

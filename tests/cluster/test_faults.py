@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 from kvrouterd_client._pool import MappedPool
-from kvrouterd_client._proto import common_pb2, engine_pb2
-from kvrouterd_client._wire import join_hashes
+from kvrouterd_client._proto import common_pb2, engine_pb2, router_pb2
+from kvrouterd_client._wire import join_hashes, pack
 from tests.support import (
     MIB,
     Engine,
     RawSession,
     claimed,
     eventually,
-    first_report,
     flip_bit,
     frozen,
+    hello,
     inventory_stream,
     kill,
     new_hashes,
@@ -97,7 +97,9 @@ def test_an_owner_that_lacks_pages_gives_way_to_another(connect, fleet):
     with RawSession(fleet.c) as session, inventory_stream(fleet.router) as stream:
         address = fleet.c.listen.replace("127.0.0.1", "localhost")
         keys = reader.cache._layout.specs[0].router_keys(hashes)
-        stream.send(first_report(session.welcome.incarnation, address, keys))
+        change = {"shard": {"count": 1}, "tier": common_pb2.TIER_HOST, "added": pack(keys)}
+        stream.send(hello(session.welcome.incarnation, address))
+        stream.send(router_pb2.InventoryRequest(sequence=1, changes=[change]))
         reader.wait_for(hashes)
         assert summary(reader.load(hashes)) == (8, "miss")
     assert reader.has_pages_of(writer, 8)

@@ -1,18 +1,10 @@
 """The router's picture of the fleet, and life without it."""
 
-import grpc
-import numpy as np
-import pytest
-
-from kvrouterd.cli.cluster import free_address
-from kvrouterd_client._proto import router_pb2
 from tests.support import (
     MIB,
     Engine,
     eventually,
-    first_report,
     frozen,
-    inventory_stream,
     kill,
     new_hashes,
     summary,
@@ -31,7 +23,7 @@ def test_an_absent_router_leaves_a_local_cache_and_is_told_everything_on_its_ret
     assert summary(local.load([*hashes, *new_hashes(1)])) == (20_000, "unavailable")
     assert summary(remote.load(hashes)) == summary(remote.cache.lookup(hashes)) == (0, "unavailable")
     assert router.listen in remote.cache.lookup(hashes).detail
-    assert a.metric("kvrouterd_router_connected") == 0
+    assert a.metric("kvrouterd_routers_connected") == 0
 
     for snapshots in (1, 2):
         router.start()
@@ -65,14 +57,3 @@ def test_a_silent_node_expires_and_comes_back_and_a_restarted_one_holds_nothing(
     node.start()
     eventually(lambda: router.metric("kvrouterd_router_nodes") == 1)
     assert router.metric("kvrouterd_router_pages") == 0
-
-
-def test_a_gap_ends_the_stream_so_that_the_node_sends_a_snapshot(fleet):
-    resets = fleet.router.metric("kvrouterd_router_inventory_resets_total", reason="stale")
-    with inventory_stream(fleet.router) as stream:
-        stream.send(first_report(7, free_address(), np.arange(3)))
-        assert stream.receive().heartbeat_ms > 0
-        stream.send(router_pb2.InventoryRequest(sequence=2))
-        with pytest.raises(grpc.RpcError, match="expected sequence 1, got 2"):
-            stream.receive()
-    assert fleet.router.metric("kvrouterd_router_inventory_resets_total", reason="stale") == resets + 1

@@ -22,6 +22,7 @@ class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     TIER_UNSPECIFIED: _ClassVar[Tier]
     TIER_HOST: _ClassVar[Tier]
+    TIER_ENGINE: _ClassVar[Tier]
 STATUS_UNSPECIFIED: Status
 STATUS_OK: Status
 STATUS_MISS: Status
@@ -33,6 +34,7 @@ STATUS_CORRUPT: Status
 STATUS_INVALID: Status
 TIER_UNSPECIFIED: Tier
 TIER_HOST: Tier
+TIER_ENGINE: Tier
 
 class PageHashes(_message.Message):
     __slots__ = ("hash_bytes", "joined")

@@ -19,7 +19,7 @@ class SessionResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish", "settle")
+    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish", "settle", "busy_requests")
     ID_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REGISTER_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class Command(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     SETTLE_FIELD_NUMBER: _ClassVar[int]
+    BUSY_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     hello: Hello
     register: Register
@@ -40,7 +41,8 @@ class Command(_message.Message):
     release: Release
     finish: Finish
     settle: Settle
-    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ...) -> None: ...
+    busy_requests: int
+    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., busy_requests: _Optional[int] = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("id", "welcome", "coverage", "reserved", "chunk", "end")

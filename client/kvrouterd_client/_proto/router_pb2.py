@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrouterd_client._proto import common_pb2 as kvrouterd_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/router.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\",\n\x04Node\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"\xb3\x01\n\x10InventoryRequest\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12 \n\x04node\x18\x02 \x01(\x0b\x32\x12.kvrouterd.v1.Node\x12\x18\n\x10protocol_version\x18\x03 \x01(\r\x12%\n\x07\x63hanges\x18\x04 \x03(\x0b\x32\x14.kvrouterd.v1.Change\x12*\n\nnamespaces\x18\x05 \x03(\x0b\x32\x16.kvrouterd.v1.Identity\"z\n\x06\x43hange\x12\"\n\x05shard\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12 \n\x04tier\x18\x02 \x01(\x0e\x32\x12.kvrouterd.v1.Tier\x12\x0f\n\x05\x61\x64\x64\x65\x64\x18\x03 \x01(\x0cH\x00\x12\x11\n\x07removed\x18\x04 \x01(\x0cH\x00\x42\x06\n\x04keys\")\n\x11InventoryResponse\x12\x14\n\x0cheartbeat_ms\x18\x01 \x01(\r\"4\n\x0cMatchRequest\x12$\n\x07queries\x18\x01 \x03(\x0b\x32\x13.kvrouterd.v1.Query\"5\n\x05Query\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\x0c\x12\x0e\n\x06probes\x18\x03 \x03(\x0c\"8\n\rMatchResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Holdings\"Z\n\x08Holdings\x12\'\n\x08holdings\x18\x01 \x03(\x0b\x32\x15.kvrouterd.v1.Holding\x12%\n\x05rival\x18\x02 \x01(\x0b\x32\x16.kvrouterd.v1.Identity\"\x7f\n\x07Holding\x12 \n\x04node\x18\x01 \x01(\x0b\x32\x12.kvrouterd.v1.Node\x12\"\n\x05shard\x18\x02 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12 \n\x04tier\x18\x03 \x01(\x0e\x32\x12.kvrouterd.v1.Tier\x12\x0c\n\x04runs\x18\x04 \x03(\r2\xa7\x01\n\rRouterService\x12P\n\tInventory\x12\x1e.kvrouterd.v1.InventoryRequest\x1a\x1f.kvrouterd.v1.InventoryResponse(\x01\x30\x01\x12\x44\n\x05Match\x12\x1a.kvrouterd.v1.MatchRequest\x1a\x1b.kvrouterd.v1.MatchResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/router.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\"r\n\x04Node\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x12\n\nengine_url\x18\x05 \x01(\t\x12\x14\n\x0c\x65ngine_model\x18\x06 \x01(\t\"\xd8\x01\n\x10InventoryRequest\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12 \n\x04node\x18\x02 \x01(\x0b\x32\x12.kvrouterd.v1.Node\x12\x18\n\x10protocol_version\x18\x03 \x01(\r\x12%\n\x07\x63hanges\x18\x04 \x03(\x0b\x32\x14.kvrouterd.v1.Change\x12*\n\nnamespaces\x18\x05 \x03(\x0b\x32\x16.kvrouterd.v1.Identity\x12\x0c\n\x04load\x18\x06 \x01(\x01\x12\x15\n\rmore_snapshot\x18\x07 \x01(\x08\"z\n\x06\x43hange\x12\"\n\x05shard\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12 \n\x04tier\x18\x02 \x01(\x0e\x32\x12.kvrouterd.v1.Tier\x12\x0f\n\x05\x61\x64\x64\x65\x64\x18\x03 \x01(\x0cH\x00\x12\x11\n\x07removed\x18\x04 \x01(\x0cH\x00\x42\x06\n\x04keys\";\n\x11InventoryResponse\x12\x14\n\x0cheartbeat_ms\x18\x01 \x01(\r\x12\x10\n\x08index_id\x18\x02 \x01(\x0c\"5\n\rLocateRequest\x12$\n\x07queries\x18\x01 \x03(\x0b\x32\x13.kvrouterd.v1.Query\"5\n\x05Query\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\x0c\x12\x0e\n\x06probes\x18\x03 \x03(\x0c\"M\n\x0eLocateResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Holdings\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\"Z\n\x08Holdings\x12\'\n\x08holdings\x18\x01 \x03(\x0b\x32\x15.kvrouterd.v1.Holding\x12%\n\x05rival\x18\x02 \x01(\x0b\x32\x16.kvrouterd.v1.Identity\"\x7f\n\x07Holding\x12 \n\x04node\x18\x01 \x01(\x0b\x32\x12.kvrouterd.v1.Node\x12\"\n\x05shard\x18\x02 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12 \n\x04tier\x18\x03 \x01(\x0e\x32\x12.kvrouterd.v1.Tier\x12\x0c\n\x04runs\x18\x04 \x03(\r\"e\n\x06Prompt\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12(\n\x06hashes\x18\x03 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x12\n\ncandidates\x18\x04 \x03(\t\"5\n\x0cMatchRequest\x12%\n\x07queries\x18\x01 \x03(\x0b\x32\x14.kvrouterd.v1.Prompt\"L\n\rMatchResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Prefixes\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\"G\n\x08Prefixes\x12\x13\n\x0b\x66leet_pages\x18\x01 \x01(\r\x12&\n\x08prefixes\x18\x02 \x03(\x0b\x32\x14.kvrouterd.v1.Prefix\"U\n\x06Prefix\x12\r\n\x05nodes\x18\x01 \x03(\t\x12\x14\n\x0c\x65ngine_pages\x18\x02 \x01(\r\x12\x12\n\nhost_pages\x18\x03 \x01(\r\x12\x12\n\nheld_pages\x18\x04 \x01(\r\"5\n\x0cRouteRequest\x12%\n\x07queries\x18\x01 \x03(\x0b\x32\x14.kvrouterd.v1.Prompt\"L\n\rRouteResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Decision\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\"k\n\x08\x44\x65\x63ision\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\nengine_url\x18\x02 \x01(\t\x12\x14\n\x0cprefix_pages\x18\x03 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x04 \x01(\r\x12\x11\n\thint_json\x18\x05 \x01(\t2\xb6\x02\n\rRouterService\x12P\n\tInventory\x12\x1e.kvrouterd.v1.InventoryRequest\x1a\x1f.kvrouterd.v1.InventoryResponse(\x01\x30\x01\x12G\n\x06Locate\x12\x1b.kvrouterd.v1.LocateRequest\x1a\x1c.kvrouterd.v1.LocateResponse(\x01\x30\x01\x12\x44\n\x05Match\x12\x1a.kvrouterd.v1.MatchRequest\x1a\x1b.kvrouterd.v1.MatchResponse(\x01\x30\x01\x12\x44\n\x05Route\x12\x1a.kvrouterd.v1.RouteRequest\x1a\x1b.kvrouterd.v1.RouteResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,23 +33,39 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrouterd_client._proto.rou
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_NODE']._serialized_start=70
-  _globals['_NODE']._serialized_end=114
-  _globals['_INVENTORYREQUEST']._serialized_start=117
-  _globals['_INVENTORYREQUEST']._serialized_end=296
-  _globals['_CHANGE']._serialized_start=298
-  _globals['_CHANGE']._serialized_end=420
-  _globals['_INVENTORYRESPONSE']._serialized_start=422
-  _globals['_INVENTORYRESPONSE']._serialized_end=463
-  _globals['_MATCHREQUEST']._serialized_start=465
-  _globals['_MATCHREQUEST']._serialized_end=517
-  _globals['_QUERY']._serialized_start=519
-  _globals['_QUERY']._serialized_end=572
-  _globals['_MATCHRESPONSE']._serialized_start=574
-  _globals['_MATCHRESPONSE']._serialized_end=630
-  _globals['_HOLDINGS']._serialized_start=632
-  _globals['_HOLDINGS']._serialized_end=722
-  _globals['_HOLDING']._serialized_start=724
-  _globals['_HOLDING']._serialized_end=851
-  _globals['_ROUTERSERVICE']._serialized_start=854
-  _globals['_ROUTERSERVICE']._serialized_end=1021
+  _globals['_NODE']._serialized_end=184
+  _globals['_INVENTORYREQUEST']._serialized_start=187
+  _globals['_INVENTORYREQUEST']._serialized_end=403
+  _globals['_CHANGE']._serialized_start=405
+  _globals['_CHANGE']._serialized_end=527
+  _globals['_INVENTORYRESPONSE']._serialized_start=529
+  _globals['_INVENTORYRESPONSE']._serialized_end=588
+  _globals['_LOCATEREQUEST']._serialized_start=590
+  _globals['_LOCATEREQUEST']._serialized_end=643
+  _globals['_QUERY']._serialized_start=645
+  _globals['_QUERY']._serialized_end=698
+  _globals['_LOCATERESPONSE']._serialized_start=700
+  _globals['_LOCATERESPONSE']._serialized_end=777
+  _globals['_HOLDINGS']._serialized_start=779
+  _globals['_HOLDINGS']._serialized_end=869
+  _globals['_HOLDING']._serialized_start=871
+  _globals['_HOLDING']._serialized_end=998
+  _globals['_PROMPT']._serialized_start=1000
+  _globals['_PROMPT']._serialized_end=1101
+  _globals['_MATCHREQUEST']._serialized_start=1103
+  _globals['_MATCHREQUEST']._serialized_end=1156
+  _globals['_MATCHRESPONSE']._serialized_start=1158
+  _globals['_MATCHRESPONSE']._serialized_end=1234
+  _globals['_PREFIXES']._serialized_start=1236
+  _globals['_PREFIXES']._serialized_end=1307
+  _globals['_PREFIX']._serialized_start=1309
+  _globals['_PREFIX']._serialized_end=1394
+  _globals['_ROUTEREQUEST']._serialized_start=1396
+  _globals['_ROUTEREQUEST']._serialized_end=1449
+  _globals['_ROUTERESPONSE']._serialized_start=1451
+  _globals['_ROUTERESPONSE']._serialized_end=1527
+  _globals['_DECISION']._serialized_start=1529
+  _globals['_DECISION']._serialized_end=1636
+  _globals['_ROUTERSERVICE']._serialized_start=1639
+  _globals['_ROUTERSERVICE']._serialized_end=1949
 # @@protoc_insertion_point(module_scope)

@@ -40,10 +40,20 @@ class RouterServiceStub(object):
                 request_serializer=kvrouterd_dot_v1_dot_router__pb2.InventoryRequest.SerializeToString,
                 response_deserializer=kvrouterd_dot_v1_dot_router__pb2.InventoryResponse.FromString,
                 _registered_method=True)
+        self.Locate = channel.stream_stream(
+                '/kvrouterd.v1.RouterService/Locate',
+                request_serializer=kvrouterd_dot_v1_dot_router__pb2.LocateRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_router__pb2.LocateResponse.FromString,
+                _registered_method=True)
         self.Match = channel.stream_stream(
                 '/kvrouterd.v1.RouterService/Match',
                 request_serializer=kvrouterd_dot_v1_dot_router__pb2.MatchRequest.SerializeToString,
                 response_deserializer=kvrouterd_dot_v1_dot_router__pb2.MatchResponse.FromString,
+                _registered_method=True)
+        self.Route = channel.stream_stream(
+                '/kvrouterd.v1.RouterService/Route',
+                request_serializer=kvrouterd_dot_v1_dot_router__pb2.RouteRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_router__pb2.RouteResponse.FromString,
                 _registered_method=True)
 
 
@@ -60,8 +70,23 @@ class RouterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Locate(self, request_iterator, context):
+        """For nodes: finds the holders of pages. In this call and the next two, each request is a batch,
+        and gets one response.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Match(self, request_iterator, context):
-        """Finds the holders of pages. Answers come in the order of the queries.
+        """For gateways: each node's prefix length, by tier.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Route(self, request_iterator, context):
+        """For gateways: picks the node that should serve a request, and counts it toward that node's load.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,10 +100,20 @@ def add_RouterServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrouterd_dot_v1_dot_router__pb2.InventoryRequest.FromString,
                     response_serializer=kvrouterd_dot_v1_dot_router__pb2.InventoryResponse.SerializeToString,
             ),
+            'Locate': grpc.stream_stream_rpc_method_handler(
+                    servicer.Locate,
+                    request_deserializer=kvrouterd_dot_v1_dot_router__pb2.LocateRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_router__pb2.LocateResponse.SerializeToString,
+            ),
             'Match': grpc.stream_stream_rpc_method_handler(
                     servicer.Match,
                     request_deserializer=kvrouterd_dot_v1_dot_router__pb2.MatchRequest.FromString,
                     response_serializer=kvrouterd_dot_v1_dot_router__pb2.MatchResponse.SerializeToString,
+            ),
+            'Route': grpc.stream_stream_rpc_method_handler(
+                    servicer.Route,
+                    request_deserializer=kvrouterd_dot_v1_dot_router__pb2.RouteRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_router__pb2.RouteResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -120,6 +155,33 @@ class RouterService(object):
             _registered_method=True)
 
     @staticmethod
+    def Locate(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvrouterd.v1.RouterService/Locate',
+            kvrouterd_dot_v1_dot_router__pb2.LocateRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_router__pb2.LocateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Match(request_iterator,
             target,
             options=(),
@@ -136,6 +198,33 @@ class RouterService(object):
             '/kvrouterd.v1.RouterService/Match',
             kvrouterd_dot_v1_dot_router__pb2.MatchRequest.SerializeToString,
             kvrouterd_dot_v1_dot_router__pb2.MatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Route(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvrouterd.v1.RouterService/Route',
+            kvrouterd_dot_v1_dot_router__pb2.RouteRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_router__pb2.RouteResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,112 @@
+"""A fleet in one process. Each request loads its prefix, and stores the pages that it had to compute."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from kvrouterd.replay.trace import Request
+from kvrouterd.router.index import Index, leading_ones
+from kvrouterd.router.roster import Member
+from kvrouterd.router.scoring import Held, Scorer, Weights
+from kvrouterd.store.shelf import ABSENT, Shelf
+from kvrouterd.store.store import Store
+from kvrouterd_client._identity import Shard, ShelfSpec
+from kvrouterd_client._proto import router_pb2
+from kvrouterd_client._wire import Integers, leading_true
+
+_SPEC = ShelfSpec({"model": "replay"}, Shard(), (1,))
+
+
+@dataclass
+class Tally:
+    pages: int = 0
+    local_pages: int = 0
+    remote_pages: int = 0
+    requests_by_node: list[int] = field(default_factory=list)
+
+    @property
+    def hit_rate(self) -> float:
+        return (self.local_pages + self.remote_pages) / self.pages
+
+
+class _Node:
+    def __init__(self, number: int, capacity_pages: int, index: Index | None) -> None:
+        self.member = Member(router_pb2.Node(incarnation=number + 1, address=f"node{number}:1"))
+        self.shelf = Shelf(_SPEC)
+        self.store = Store(capacity_pages, partial(_announce, index, index.add_holder() if index else 0))
+
+    def use(self, hashes: list[bytes], positions: Integers, use: int) -> Integers:
+        """Marks the pages that are here as used, and returns their rows, with ABSENT for the others."""
+        rows = self.shelf.find([hashes[position] for position in positions.tolist()])
+        self.store.order.touch(rows[rows != ABSENT], use, positions[rows != ABSENT])
+        return rows
+
+    def put(self, hashes: list[bytes], positions: Integers, use: int) -> None:
+        store = self.store
+        rows = store.reserve(self.shelf, len(positions))
+        positions = positions[: len(rows)]
+        rows = store.seal(
+            rows, [hashes[position] for position in positions.tolist()], np.zeros((len(rows), 1), np.uint64)
+        )
+        store.keep(rows)
+        store.order.touch(rows, use, positions)
+        store.release(rows)
+
+
+def _announce(index: Index | None, holder: int, shelf: Shelf, hashes: Sequence[bytes], held: bool) -> None:
+    if index:
+        (index.add if held else index.remove)(holder, shelf.spec.router_keys(hashes))
+
+
+class Fleet:
+    """Without `shared` there is no router, and each node has only its own pages."""
+
+    def __init__(self, nodes: int, pages_per_node: int, shared: bool, weights: Weights | None) -> None:
+        """With `weights`, routing is cache-aware. Otherwise it is round-robin."""
+        self._index = Index() if shared else None
+        self._nodes = [_Node(number, pages_per_node, self._index) for number in range(nodes)]
+        self._number_by_member = {node.member: number for number, node in enumerate(self._nodes)}
+        self._scorer = Scorer(weights) if weights else None
+        self._served = 0
+        self.tally = Tally(requests_by_node=[0] * nodes)
+
+    def serve(self, request: Request) -> None:
+        hashes, nodes = request.hashes, self._nodes
+        matches = self._index.match(_SPEC.router_keys(hashes)) if self._index else {}
+        number = self._served % len(nodes)
+        if self._scorer:
+            held = {nodes[holder].member: Held(host=pages) for holder, pages in matches.items()}
+            number = self._number_by_member[
+                self._scorer.choose(self._number_by_member, held, request.time_s).member
+            ]
+        node, positions = nodes[number], np.arange(len(hashes))
+        use = node.store.order.begin_use()
+        rows = node.use(hashes, positions, use)
+        missing = rows == ABSENT
+        anywhere = 0
+        for pages in matches.values():
+            anywhere |= pages
+        prefix = leading_ones(anywhere) if self._index else leading_true(~missing)
+        fetched = positions[:prefix][missing[:prefix]]
+        self._read_from_owners(hashes, fetched, matches)
+        # As in a load with keep=None: fetched pages stay only where that evicts nothing.
+        if len(fetched) > node.store.free_bytes:
+            missing[:prefix] = False
+        if missing.any():
+            local = rows[rows != ABSENT]
+            node.store.claim(local)
+            node.put(hashes, positions[missing], use)
+            node.store.release(local)
+        self._served += 1
+        self.tally.requests_by_node[number] += 1
+        self.tally.pages += len(hashes)
+        self.tally.local_pages += prefix - len(fetched)
+        self.tally.remote_pages += len(fetched)
+
+    def _read_from_owners(self, hashes: list[bytes], wanted: Integers, matches: dict[int, int]) -> None:
+        while len(wanted):
+            first = int(wanted[0])
+            owner = self._nodes[max(matches, key=lambda holder: leading_ones(matches[holder] >> first))]
+            wanted = wanted[owner.use(hashes, wanted, owner.store.order.begin_use()) == ABSENT]

@@ -1,0 +1,52 @@
+"""The router daemon: puts the parts together, and takes them apart in reverse."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from kvrouterd.router import http
+from kvrouterd.router.directory import Directory, MemoryDirectory
+from kvrouterd.router.queries import Queries
+from kvrouterd.router.scoring import Weights
+from kvrouterd.router.service import RouterService
+from kvrouterd.serving.address import Address
+from kvrouterd.serving.daemon import background_tasks, new_registry, spawn
+from kvrouterd.serving.servers import grpc_server, http_server
+from kvrouterd_client._proto.router_pb2_grpc import add_RouterServiceServicer_to_server as add_router_service
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    listen: Address
+    http: Address
+    node_expiry_s: float
+    index_url: str | None
+    weights: Weights
+
+
+@asynccontextmanager
+async def running_router(settings: RouterSettings) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        directory: Directory
+        if settings.index_url:
+            from kvrouterd.router.redis_directory import redis_directory
+
+            directory = await stack.enter_async_context(
+                redis_directory(settings.index_url, settings.node_expiry_s)
+            )
+        else:
+            directory = MemoryDirectory()
+        registry, queries = new_registry("router"), Queries(directory, settings.weights)
+        service = RouterService(directory, queries, settings.node_expiry_s, registry)
+        for part in (
+            background_tasks(),
+            grpc_server(settings.listen, "RouterService", add_router_service, service, service.ready),
+            http_server(settings.http, registry, service.ready, http.routes(queries)),
+        ):
+            await stack.enter_async_context(part)
+        spawn(service.warm_up())
+        log.info("router listening: gRPC on %s, HTTP on %s", settings.listen, settings.http)
+        yield

@@ -1,0 +1,45 @@
+"""Match and Route as HTTP and JSON, for gateways."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from typing import Any
+
+from aiohttp import web
+
+from kvrouterd.router.directory import DirectoryUnavailableError
+from kvrouterd.router.queries import Queries
+from kvrouterd_client._proto import router_pb2
+from kvrouterd_client._routing import Match, Route, prompt_message
+
+_FIELDS = ("model", "hashes", "tenant", "candidates")
+
+
+def routes(queries: Queries) -> list[web.RouteDef]:
+    return [
+        web.post("/v1/match", _handler(queries.match, Match.from_message)),
+        web.post("/v1/route", _handler(queries.route, Route.from_message)),
+    ]
+
+
+def _handler(ask: Callable[[router_pb2.Prompt], Awaitable[Any]], convert: Callable[[Any], Any]) -> Any:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            return web.json_response(asdict(convert(await ask(_prompt(await request.json())))))
+        except (ValueError, RecursionError, LookupError) as error:
+            return web.json_response({"error": str(error)}, status=400)
+        except DirectoryUnavailableError as error:
+            return web.json_response({"error": str(error)}, status=503)
+
+    return handle
+
+
+def _prompt(body: Any) -> router_pb2.Prompt:
+    if not isinstance(body, dict) or not {"model", "hashes"} <= body.keys() <= set(_FIELDS):
+        raise ValueError(
+            "the body must be an object with model and hashes, and at most tenant and candidates"
+        )
+    try:
+        hashes = [bytes.fromhex(page_hash) for page_hash in body["hashes"]]
+    except (TypeError, ValueError):
+        raise ValueError("hashes must be a list of hexadecimal strings") from None
+    return prompt_message(body["model"], hashes, body.get("tenant", ""), body.get("candidates", ()))

@@ -1,0 +1,93 @@
+"""The nodes that are reporting, and what their holders stand for. No I/O and no clock."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvrouterd.serving.address import Address
+from kvrouterd_client._identity import Shard, check_identity, digest, family_of
+from kvrouterd_client._proto import common_pb2, router_pb2
+
+MAX_HOLDERS_PER_NODE = 4096
+_MAX_NODE_BYTES = 4096
+_REMEMBERED_NAMESPACES = 256
+
+
+class StaleInventoryError(Exception):
+    """The router's picture of a node can no longer be trusted, so the node must start over."""
+
+
+@dataclass(eq=False)
+class Member:
+    """One inventory stream. Once it has left the roster, nothing that it still sends counts."""
+
+    node: router_pb2.Node
+    load: float = 0.0
+    holders: dict[tuple[Shard, int], int] = field(default_factory=dict)
+    # Its latest identities by namespace, oldest first.
+    namespaces: dict[bytes, dict[str, str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        Address.parse(self.node.address)
+        if not self.node.incarnation:
+            raise ValueError("a node's incarnation must not be 0")
+        if self.node.ByteSize() > _MAX_NODE_BYTES:
+            raise ValueError(f"a node's address, labels and engine exceed {_MAX_NODE_BYTES} bytes")
+        # Copied, since a submessage keeps its whole request in memory.
+        self.node = router_pb2.Node.FromString(self.node.SerializeToString())
+        self.address: str = self.node.address
+
+    def kind_of(self, change: router_pb2.Change) -> tuple[Shard, int]:
+        kind = Shard.from_message(change.shard), change.tier
+        if change.tier not in (common_pb2.TIER_HOST, common_pb2.TIER_ENGINE):
+            raise ValueError(f"tier {change.tier} is not known to this router")
+        if kind not in self.holders and len(self.holders) >= MAX_HOLDERS_PER_NODE:
+            raise ValueError(f"a node may report at most {MAX_HOLDERS_PER_NODE} different shards")
+        return kind
+
+
+class Holder(NamedTuple):
+    member: Member
+    shard: Shard
+    tier: int
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.members: dict[str, Member] = {}
+        self.holders: dict[int, Holder] = {}
+        self._families: dict[bytes, dict[bytes, set[Member]]] = {}
+
+    def __contains__(self, member: Member) -> bool:
+        return self.members.get(member.address) is member
+
+    def add_holder(self, member: Member, kind: tuple[Shard, int], holder: int) -> None:
+        member.holders[kind] = holder
+        self.holders[holder] = Holder(member, *kind)
+
+    def add_namespace(self, member: Member, identity: dict[str, str]) -> None:
+        check_identity(identity)
+        namespace = digest(identity)
+        member.namespaces[namespace] = identity
+        self._families.setdefault(family_of(identity), {}).setdefault(namespace, set()).add(member)
+        if len(member.namespaces) > _REMEMBERED_NAMESPACES:
+            self._forget(member, next(iter(member.namespaces)))
+
+    def namespaces_of(self, family: bytes) -> Iterator[tuple[bytes, dict[str, str]]]:
+        for namespace, members in self._families.get(family, {}).items():
+            yield namespace, next(iter(members)).namespaces[namespace]
+
+    def remove(self, member: Member) -> None:
+        del self.members[member.address]
+        for holder in member.holders.values():
+            del self.holders[holder]
+        for namespace in list(member.namespaces):
+            self._forget(member, namespace)
+
+    def _forget(self, member: Member, namespace: bytes) -> None:
+        family = family_of(member.namespaces.pop(namespace))
+        self._families[family][namespace].remove(member)
+        if not self._families[family][namespace]:
+            del self._families[family][namespace]
+        if not self._families[family]:
+            del self._families[family]

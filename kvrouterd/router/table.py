@@ -1,0 +1,166 @@
+"""A hash table from 64-bit keys to 32-bit values, in arrays. It works on batches, and grows in steps."""
+
+import contextlib
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrouterd_client._wire import Digests, Integers
+
+Values = NDArray[np.uint32]
+
+# A bucket is one cache line of keys, so a lookup is one gather and one comparison.
+_SLOTS = 8
+_MAX_KEYS_PER_BUCKET = 5
+_FIRST_BUCKETS = 1 << 8
+_SPLIT_BUCKETS = 1 << 11
+_MAP_NORESERVE = 0x4000
+_NO_PLACE = -1
+
+
+class Table:
+    """Keys must be distinct within a call, well mixed, and not 0. A value of 0 means that a key is absent.
+
+    The arrays are reserved at their largest and touched only as they fill, so the table doubles in place:
+    each insert splits a few buckets (linear hashing). Keys that find their bucket full spill to dicts.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        # As many buckets as this machine's memory could hold, at 128 bytes each.
+        memory_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        self._max_buckets = 1 << ((memory_bytes // 128).bit_length() - 1)
+        self._keys = _reserve(self._max_buckets * _SLOTS, np.uint64)
+        self._values = _reserve(self._max_buckets * _SLOTS, np.uint32)
+        self._has_spill = _reserve(self._max_buckets, np.bool_)
+        self._key_rows, self._value_rows = self._keys.reshape(-1, _SLOTS), self._values.reshape(-1, _SLOTS)
+        # By bucket, then key. In many parts, because a large dict stalls when it grows.
+        self._spills: list[dict[int, dict[int, int]]] = [{} for _ in range(_FIRST_BUCKETS)]
+        # Buckets below `_split` have been divided between themselves and `_round` further on.
+        self._round, self._split = _FIRST_BUCKETS, 0
+
+    @property
+    def buckets(self) -> int:
+        return self._round + self._split
+
+    def find(self, keys: Digests) -> tuple[Values, Integers]:
+        """Returns each key's value, and its place for a `put` that follows at once."""
+        buckets = self._buckets_of(keys)
+        hits = (self._key_rows.take(buckets, axis=0).ravel() == keys.repeat(_SLOTS)).nonzero()[0]
+        if len(hits) == len(keys):
+            places = (buckets << 3) | (hits & 7)
+            return self._values.take(places), places
+        values, places = np.zeros(len(keys), np.uint32), np.full(len(keys), _NO_PLACE)
+        maybe_spilled = self._has_spill.take(buckets)
+        if len(hits):
+            found = hits >> 3
+            places[found] = at = (buckets.take(found) << 3) | (hits & 7)
+            values[found] = self._values.take(at)
+            maybe_spilled[found] = False
+        if len(spilled := maybe_spilled.nonzero()[0]):
+            spills, pairs = (
+                self._spills,
+                zip(buckets.take(spilled).tolist(), keys.take(spilled).tolist(), strict=True),
+            )
+            values[spilled] = [spills[bucket % _FIRST_BUCKETS][bucket].get(key, 0) for bucket, key in pairs]
+        return values, places
+
+    def put(self, keys: Digests, old: Values, places: Integers, new: Values) -> None:
+        """Takes what `find` returned. A new value of 0 deletes, and only a present key may get one."""
+        if not old.any():
+            self._insert(keys, new)
+        else:
+            placed, absent = places != _NO_PLACE, old == 0
+            self._values[places[placed]] = new[placed]
+            self._keys[places[placed & (new == 0)]] = 0
+            if (spilled := ~(placed | absent)).any():
+                self._spill(keys[spilled], new[spilled])
+            self.size -= len(new) - int(np.count_nonzero(new))
+            self._insert(keys[absent], new[absent])
+        for _ in range(1 + len(keys) // _SPLIT_BUCKETS):
+            if self._split or (
+                self.size > _MAX_KEYS_PER_BUCKET * self._round and self._round < self._max_buckets
+            ):
+                self._split_some()
+
+    def scan(self, first_bucket: int, end_bucket: int) -> tuple[Digests, Values]:
+        """The entries of some buckets. Growth only ever moves a key to a later bucket."""
+        keys, values = (
+            self._key_rows[first_bucket:end_bucket].ravel(),
+            self._value_rows[first_bucket:end_bucket].ravel(),
+        )
+        used = keys.nonzero()[0]
+        spilled_keys, spilled_values = self._spilled(first_bucket, end_bucket)
+        return np.concatenate([keys[used], spilled_keys]), np.concatenate([values[used], spilled_values])
+
+    def _buckets_of(self, keys: Digests) -> Integers:
+        signed = keys.view(np.int64)
+        buckets = signed & (self._round - 1)
+        return (
+            np.where(buckets < self._split, signed & (2 * self._round - 1), buckets)
+            if self._split
+            else buckets
+        )
+
+    def _insert(self, keys: Digests, values: Values) -> None:
+        self.size += len(keys)
+        while len(keys):
+            buckets = self._buckets_of(keys)
+            places = (buckets << 3) | self._key_rows.take(buckets, axis=0).argmin(axis=1)
+            if (full := self._keys.take(places)).any():
+                fits = full == 0
+                self._spill(keys[~fits], values[~fits])
+                keys, values, places = keys[fits], values[fits], places[fits]
+            # Where two keys chose one slot, the one that does not read itself back tries again.
+            self._keys[places] = keys
+            lost = self._keys.take(places) != keys
+            if not lost.any():
+                self._values[places] = values
+                return
+            self._values[places[~lost]] = values[~lost]
+            keys, values = keys[lost], values[lost]
+
+    def _spill(self, keys: Digests, values: Values) -> None:
+        for bucket, key, value in zip(
+            self._buckets_of(keys).tolist(), keys.tolist(), values.tolist(), strict=True
+        ):
+            spills = self._spills[bucket % _FIRST_BUCKETS]
+            spill = spills.setdefault(bucket, {})
+            spill[key] = value
+            if not value:
+                del spill[key]
+            if not spill:
+                del spills[bucket]
+            self._has_spill[bucket] = bool(spill)
+
+    def _spilled(self, first_bucket: int, end_bucket: int, remove: bool = False) -> tuple[Digests, Values]:
+        entries: dict[int, int] = {}
+        for bucket in (first_bucket + self._has_spill[first_bucket:end_bucket].nonzero()[0]).tolist():
+            spills = self._spills[bucket % _FIRST_BUCKETS]
+            entries |= spills.pop(bucket) if remove else spills[bucket]
+        if remove:
+            self._has_spill[first_bucket:end_bucket] = False
+        return np.array(list(entries), np.uint64), np.array(list(entries.values()), np.uint32)
+
+    def _split_some(self) -> None:
+        start, end = self._split, min(self._split + _SPLIT_BUCKETS, self._round)
+        low, high = slice(start, end), slice(self._round + start, self._round + end)
+        moves = (self._key_rows[low] & np.uint64(self._round)) != 0
+        for rows in (self._key_rows, self._value_rows):
+            rows[high] = rows[low] * moves
+            rows[low] ^= rows[high]
+        keys, values = self._spilled(start, end, remove=True)
+        self._round, self._split = (2 * self._round, 0) if end == self._round else (self._round, end)
+        self.size -= len(keys)
+        self._insert(keys, values)
+
+
+def _reserve(count: int, dtype: type[np.generic]) -> NDArray[Any]:
+    memory = mmap.mmap(-1, count * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    memory.madvise(mmap.MADV_DONTDUMP)
+    with contextlib.suppress(OSError):  # A kernel without huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype)

@@ -1,0 +1,233 @@
+"""What a router does, whichever index it has. The test plays the nodes, over real inventory streams."""
+
+import json
+import urllib.error
+import urllib.request
+import uuid
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import asdict
+from itertools import count
+
+import grpc
+import pytest
+
+from kvrouterd.cli.cluster import Cluster
+from kvrouterd_client import NodePrefix, RouterClient
+from kvrouterd_client._identity import Shard, ShelfSpec
+from kvrouterd_client._proto import common_pb2, router_pb2, router_pb2_grpc
+from kvrouterd_client._wire import PROTOCOL_VERSION, pack
+from tests.support import Stream, eventually, inventory_stream, new_hashes
+
+HASHES = new_hashes(40)
+_ports = count(1)
+
+
+@pytest.fixture(scope="module")
+def router(index_flags):
+    with Cluster() as cluster:
+        router = cluster.router("--node-expiry", "60s", *index_flags)
+        router.wait_ready()
+        yield router
+        assert "Traceback" not in router.log, router.log
+
+
+class Fleet:
+    def __init__(self, router, cleanup):
+        self.router, self.model, self.cleanup = router, uuid.uuid4().hex, cleanup
+        self.client = cleanup.enter_context(RouterClient(router.listen, timeout=10))
+
+    def node(self, pages=(), **fields):
+        node = Node(self, **{"address": f"127.0.0.1:{next(_ports)}", "engine_model": self.model, **fields})
+        node.report(added=pages)
+        return node
+
+    def match(self):
+        return self.client.match(self.model, HASHES)
+
+    def route(self, **options):
+        return self.client.route(self.model, HASHES, **options)
+
+
+class Node:
+    def __init__(self, fleet, **fields):
+        self.address, self.sequence, self._fleet = fields["address"], 0, fleet
+        self.stream = fleet.cleanup.enter_context(inventory_stream(fleet.router))
+        node = router_pb2.Node(incarnation=next(_ports), **fields)
+        self.stream.send(router_pb2.InventoryRequest(node=node, protocol_version=PROTOCOL_VERSION))
+        self.stream.receive()
+
+    def report(self, shard=(0, 0, 1), tier=common_pb2.TIER_HOST, load=0, **pages):
+        """Returns when the router has applied it."""
+        spec = ShelfSpec({"model": self._fleet.model, "tenant": "", "domain": "target"}, Shard(*shard), (1,))
+        self.sequence += 1
+        report = router_pb2.InventoryRequest(
+            sequence=self.sequence, load=load, namespaces=[{"fields": spec.identity}]
+        )
+        for kind, positions in pages.items():
+            keys = pack(spec.router_keys([HASHES[position] for position in positions]))
+            report.changes.add(shard=spec.shard.to_message(), tier=tier, **{kind: keys})
+        report.changes.add(shard=spec.shard.to_message(), tier=tier, removed=bytes(8))
+        events = self._fleet.router.metric("kvrouterd_router_page_events_total")
+        self.stream.send(report)
+        eventually(lambda: self._fleet.router.metric("kvrouterd_router_page_events_total") > events)
+        return spec
+
+
+@pytest.fixture
+def fleet(router):
+    with ExitStack() as cleanup:
+        yield Fleet(router, cleanup)
+    eventually(lambda: router.metric("kvrouterd_router_nodes") == 0)
+
+
+def test_match_gives_each_nodes_prefix_by_tier(fleet):
+    head, tail = fleet.node([3, 0, 2, 1, 9]), fleet.node(range(4, 9))
+    head.report(tier=common_pb2.TIER_ENGINE, added=[0, 1, 20])
+    match = fleet.match()
+    assert match.fleet_pages == 10
+    assert match.nodes == {
+        head.address: NodePrefix(engine_pages=2, host_pages=4, held_pages=6),
+        tail.address: NodePrefix(engine_pages=0, host_pages=0, held_pages=5),
+    }
+    head.report(removed=[2])
+    assert fleet.match().fleet_pages == 2
+    assert not fleet.client.match(fleet.model, HASHES, tenant="other").nodes
+
+
+def test_a_page_counts_only_with_all_of_the_nodes_shards(fleet):
+    node = fleet.node()
+    node.report(shard=(0, 0, 2), added=range(8))
+    node.report(shard=(0, 1, 2), added=range(5))
+    node.report(shard=(1, 0, 1), added=[4])  # A window, which holds only a prefix's end.
+    assert fleet.match().nodes[node.address].host_pages == 5
+
+
+def test_more_than_64_nodes(fleet):
+    nodes = [fleet.node(range(1 + number % 3)) for number in range(70)]
+    eventually(lambda: len(fleet.match().nodes) == 70)
+    lengths = fleet.match().nodes
+    assert [lengths[node.address].host_pages for node in nodes] == [1 + number % 3 for number in range(70)]
+
+
+def test_an_engines_pages_are_never_a_source(fleet):
+    busy, idle = fleet.node(), fleet.node()
+    spec = busy.report(tier=common_pb2.TIER_ENGINE, added=range(40))
+    route = fleet.route()
+    assert (route.node, route.cached_pages, route.hint) == (busy.address, 40, None)
+    route = fleet.route(candidates=[idle.address])
+    assert (route.prefix_pages, route.hint) == (0, None)
+    with Stream(fleet.router.listen, router_pb2_grpc.RouterServiceStub, "Locate") as stream:
+        stream.send(router_pb2.LocateRequest(queries=[{"keys": pack(spec.router_keys(HASHES))}]))
+        assert not stream.receive().answers[0].holdings
+
+
+def test_route_counts_pages_past_a_hole_and_hints_at_the_rest(fleet):
+    first, rest = fleet.node(range(3)), fleet.node(range(2, 30), engine_url="http://127.0.0.1:9")
+    route = fleet.route(candidates=[first.address, rest.address])
+    assert (route.node, route.engine_url) == (rest.address, "http://127.0.0.1:9")
+    assert (route.prefix_pages, route.cached_pages) == (30, 28)
+    (action,) = route.hint["actions"]
+    assert (route.hint["protocol_version"], action["action_type"], action["action_version"]) == (
+        "0.1",
+        "kv.fetch",
+        "1.0",
+    )
+    assert action["payload"] == {
+        "source_control_endpoint": f"tcp://{first.address}",
+        "block_hashes": [int.from_bytes(each[-8:], "big") for each in HASHES[:2]],
+    }
+
+
+def test_route_weighs_pages_against_load(fleet):
+    warm, cold = fleet.node(range(20)), fleet.node()
+    fleet.node(range(40), engine_model="another")
+    warm.report(load=9)
+    assert fleet.route().node == warm.address
+    warm.report(load=11)
+    assert fleet.route().node == cold.address
+    assert fleet.route(candidates=["127.0.0.1:65000"]).node is None
+
+
+def test_unreported_load_does_not_herd(fleet):
+    nodes = [fleet.node([0]) for _ in range(3)]
+    assert Counter(fleet.route().node for _ in range(9)) == {node.address: 3 for node in nodes}
+
+
+def test_sources_are_near_but_a_hot_prefix_spreads(fleet):
+    reader = fleet.node(host="h1", zone="z1")
+    owners = [
+        fleet.node(range(40), host=host, zone=zone)
+        for host, zone in (("h3", "z2"), ("h2", "z1"), ("h1", "z1"))
+    ]
+    routes = [fleet.route(candidates=[reader.address]) for _ in range(30)]
+    sources = [route.hint["actions"][0]["payload"]["source_control_endpoint"] for route in routes]
+    far, zone, host = (sources.count(f"tcp://{owner.address}") for owner in owners)
+    assert sources[0] == f"tcp://{owners[2].address}"
+    assert 0 < far < zone < host < 20
+
+
+def test_a_gap_forgets_the_node_once(fleet):
+    node, resets = (
+        fleet.node([0]),
+        fleet.router.metric("kvrouterd_router_inventory_resets_total", reason="stale"),
+    )
+    for sequence in (3, 2):
+        node.stream.send(router_pb2.InventoryRequest(sequence=sequence))
+    with pytest.raises(grpc.RpcError, match="expected sequence 2, got 3"):
+        node.stream.receive()
+    eventually(lambda: not fleet.match().nodes)
+    assert fleet.router.metric("kvrouterd_router_inventory_resets_total", reason="stale") == resets + 1
+
+
+def test_a_restart_at_the_same_address_replaces_the_old_run(fleet):
+    old = fleet.node(range(5))
+    fleet.node([0], address=old.address)
+    old.stream.send(router_pb2.InventoryRequest(sequence=2))
+    with pytest.raises(grpc.RpcError, match="replaced"):
+        old.stream.receive()
+    assert fleet.match().nodes == {old.address: NodePrefix(engine_pages=0, host_pages=1, held_pages=1)}
+
+
+def test_a_node_that_leaves_is_swept(fleet, servers):
+    def stored_pages():
+        if not servers:
+            return fleet.router.metric("kvrouterd_router_pages")
+        return sum(
+            each.client.hlen(name) for each in servers for name in each.client.keys("kvrouterd:1:{[0-9]*}:??")
+        )
+
+    stays, leaves = fleet.node(range(10)), fleet.node(range(5, 40))
+    leaves.stream.__exit__()
+    eventually(lambda: list(fleet.match().nodes) == [stays.address])
+    eventually(lambda: stored_pages() == 10)
+    assert fleet.match().fleet_pages == 10
+
+
+def post(router, path, body):
+    request = urllib.request.Request(
+        f"http://{router.http}{path}", body if isinstance(body, bytes) else json.dumps(body).encode()
+    )
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return reply.status, json.load(reply)
+    except urllib.error.HTTPError as error:
+        return error.code, json.load(error)
+
+
+def test_http_gives_the_same_answers_and_names_bad_input(fleet):
+    fleet.node(range(7))
+    body = {"model": fleet.model, "hashes": [each.hex() for each in HASHES]}
+    assert post(fleet.router, "/v1/match", body) == (200, asdict(fleet.match()))
+    assert post(fleet.router, "/v1/route", body) == (200, asdict(fleet.route()))
+    for bad, cause in (
+        (b"{", "Expecting"),
+        ([], "must be an object"),
+        (body | {"tennant": ""}, "must be an object"),
+        (body | {"hashes": [1]}, "hexadecimal"),
+        (body | {"hashes": ["00"]}, "8 to 32 bytes"),
+        (body | {"model": 3}, "model must be a string"),
+        (body | {"candidates": "x"}, "list of node addresses"),
+    ):
+        status, reply = post(fleet.router, "/v1/route", bad)
+        assert status == 400 and cause in reply["error"]

@@ -1,0 +1,78 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvrouterd.router.index import Index, page_runs
+
+
+def keys(values):
+    return np.array(values, np.uint64)
+
+
+def bits(flags):
+    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+
+
+def test_runs():
+    assert list(page_runs(0b1110011)) == [0, 2, 4, 7]
+
+
+# All in one bucket, so that most of them spill.
+CROWDED = [(number << 40) | 5 for number in range(20)]
+ACTIONS = st.sampled_from(["add", "add", "remove", "drop", "sweep"])
+
+
+@given(
+    st.lists(st.tuples(ACTIONS, st.sampled_from([0, 1, 69]), st.lists(st.sampled_from(CROWDED))), max_size=25)
+)
+def test_it_agrees_with_plain_sets(steps):
+    index = Index()
+    holders, held = [index.add_holder() for _ in range(70)], [set() for _ in range(70)]
+    for action, who, values in steps:
+        if action == "drop":
+            index.drop_holder(holders[who])
+            holders[who], held[who] = index.add_holder(), set()
+        elif action == "sweep":
+            index.sweep()
+        else:
+            getattr(index, action)(holders[who], keys(values))
+            held[who] = held[who] | set(values) if action == "add" else held[who] - set(values)
+        expected = {
+            holder: bits([key in own for key in CROWDED])
+            for holder, own in zip(holders, held, strict=True)
+            if own
+        }
+        assert index.match(keys(CROWDED)) == expected
+    while index.sweep():
+        pass
+    assert index.pages == index._table.size == len(set().union(*held))
+
+
+def test_it_stays_right_while_it_grows_and_sweeps_and_leaves_nothing():
+    random, index = np.random.default_rng(0), Index()
+    universe = random.integers(2, 2**64, 150_000, dtype=np.uint64)
+    holders, held = [index.add_holder() for _ in range(5)], np.zeros((5, len(universe)), bool)
+    for step in range(600):
+        who, start = random.integers(5), random.integers(len(universe))
+        chosen = start + random.permutation(min(900, len(universe) - start))  # Out of order, with holes.
+        chosen, adding = chosen[: 2 * len(chosen) // 3], step % 4 > 0
+        (index.add if adding else index.remove)(holders[who], universe[chosen])
+        held[who, chosen] = adding
+        if step % 100 == 99:
+            index.drop_holder(holders[who])
+            holders[who], held[who] = index.add_holder(), False
+        index.sweep()
+        asked = slice(max(0, start - 500), start + 500)
+        expected = {
+            holder: bits(own[asked]) for holder, own in zip(holders, held, strict=True) if own[asked].any()
+        }
+        assert index.match(universe[asked]) == expected
+    while index.sweep():
+        pass
+    assert index.pages == index._table.size == held.any(axis=0).sum() > 50_000
+    for holder in holders:
+        index.drop_holder(holder)
+    while index.sweep():
+        pass
+    assert index.pages == index._table.size == 0
+    assert len(index._unused_sets) == len(index._holder_bits) - 1
