@@ -1,0 +1,73 @@
+"""A small OpenAI-style gateway that sends each request to the engine that the router picks.
+
+    python examples/gateway.py MODEL --router http://127.0.0.1:7401 --fallback http://127.0.0.1:8000
+
+Its hashes must be the ones that the engines store under. These are `page_hashes` of the prompt's tokens.
+"""
+
+import argparse
+
+from aiohttp import ClientError, ClientSession, ClientTimeout, web
+from transformers import AutoTokenizer
+
+from kvrouterd_client import page_hashes
+
+
+def make_app(model, router_url, fallback_url, page_tokens):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    http = web.AppKey("http", ClientSession)
+
+    def tokens_of(body):
+        if "messages" in body:
+            text = tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True, tokenize=False)
+            return tokenizer.encode(text, add_special_tokens=False)
+        return tokenizer.encode(body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
+
+    async def choose(session, body):
+        """Routing is advice: whatever goes wrong with it, some engine still gets the request."""
+        try:
+            query = {
+                "model": model,
+                "hashes": [each.hex() for each in page_hashes(tokens_of(body), page_tokens)],
+            }
+            async with session.post(f"{router_url}/v1/route", json=query, timeout=ClientTimeout(1)) as reply:
+                return (await reply.json())["engine_url"] or fallback_url
+        except (ClientError, TimeoutError, KeyError, TypeError, ValueError):
+            return fallback_url
+
+    async def forward(request):
+        try:
+            body = await request.json()
+        except ValueError:
+            raise web.HTTPBadRequest(text="the body must be JSON") from None
+        session = request.app[http]
+        engine_url = await choose(session, body)
+        headers = {name: request.headers[name] for name in ("Authorization",) if name in request.headers}
+        async with session.post(engine_url + request.path, json=body, headers=headers) as reply:
+            response = web.StreamResponse(status=reply.status, headers={"Content-Type": reply.content_type})
+            await response.prepare(request)
+            async for chunk in reply.content.iter_any():
+                await response.write(chunk)
+            return response
+
+    async def with_session(app):
+        async with ClientSession(timeout=ClientTimeout(None)) as app[http]:
+            yield
+
+    app = web.Application(client_max_size=64 << 20)
+    app.cleanup_ctx.append(with_session)
+    app.add_routes([web.post("/v1/completions", forward), web.post("/v1/chat/completions", forward)])
+    return app
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--router", default="http://127.0.0.1:7401")
+    parser.add_argument("--fallback", required=True, help="the engine to use when the router has no answer")
+    parser.add_argument("--page-tokens", type=int, default=16)
+    parser.add_argument("--port", type=int, default=8080)
+    args = parser.parse_args()
+    web.run_app(
+        make_app(args.model, args.router, args.fallback, args.page_tokens), host="127.0.0.1", port=args.port
+    )
