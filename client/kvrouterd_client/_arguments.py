@@ -11,6 +11,8 @@ from kvrouterd_client._wire import MAX_TIMEOUT_S, Integers
 def integer(name: str, value: Any, minimum: int) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+    if int(value) >= 1 << 32:
+        raise ValueError(f"{name} must be under 2**32, not {value}")
     return int(value)
 
 

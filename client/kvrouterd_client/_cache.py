@@ -3,15 +3,16 @@
 import secrets
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from kvrouterd_client._arguments import check_slots, integer, integers, seconds, text
 from kvrouterd_client._capacity import Footprint, footprint
 from kvrouterd_client._handoff import Offering, Taking, Withdrawing
 from kvrouterd_client._loading import Loading
 from kvrouterd_client._looking import Looking
-from kvrouterd_client._operation import Scope
+from kvrouterd_client._operation import Operation, Outcome, Scope
 from kvrouterd_client._record import MAX_METADATA_BYTES, Record
-from kvrouterd_client._results import LookupResult, Result, TakeResult
+from kvrouterd_client._results import LookupResult, Result, Status, TakeResult
 from kvrouterd_client._storing import Storing
 from kvrouterd_client._transfer import Load, Store, Transfer
 from kvrouterd_client._wire import MAX_REQUEST_PAGES, Integers, check_hashes
@@ -31,6 +32,7 @@ class Cache:
 
     def __init__(self, scope: Scope, slots_by_group: bool) -> None:
         self._scope, self._layout, self._slots_by_group = scope, scope.layout, slots_by_group
+        self._handoffs: WeakValueDictionary[tuple[str, type], Operation[Any]] = WeakValueDictionary()
 
     @property
     def footprint(self) -> Footprint:
@@ -111,25 +113,50 @@ class Cache:
             seconds("ttl", ttl),
             self._slots(slots, tokens, written=False),
         )
-        return Transfer(Offering(self._scope, timeout, text("request_id", request_id), record, slots, ttl))
+        if not ttl:
+            raise ValueError("ttl must be more than 0 seconds")
+        request_id = text("request_id", request_id)
+        return self._hand_off(request_id, Offering(self._scope, timeout, request_id, record, slots, ttl))
 
     def take(
-        self, request_id: str, slots: Any, *, tokens: int, metadata_version: int = 0, timeout: float = 30.0
+        self,
+        request_id: str,
+        slots: Any,
+        *,
+        tokens: int,
+        metadata_version: int = 0,
+        timeout: float = 30.0,
+        attempt: int = 0,
     ) -> Transfer[TakeResult]:
         """Fills the slots from an offer, waiting for it if need be. It is all or nothing.
 
         If the offer differs in tokens, metadata version or layout, it is `invalid` and writes no slot.
+        The offer goes once every rank has taken it in one `attempt`, so number them if the ranks try again.
         """
         tokens, version = (
             integer("tokens", tokens, minimum=1),
             integer("metadata_version", metadata_version, minimum=0),
         )
         timeout, slots = seconds("timeout", timeout), self._slots(slots, tokens, written=True)
-        return Transfer(Taking(self._scope, timeout, text("request_id", request_id), slots, tokens, version))
+        request_id, attempt = text("request_id", request_id), integer("attempt", attempt, minimum=0)
+        taking = Taking(self._scope, timeout, request_id, slots, tokens, version, attempt)
+        return self._hand_off(request_id, taking)
 
     def withdraw(self, request_id: str, timeout: float = DEFAULT_TIMEOUT_S) -> Transfer[Result]:
-        """Frees what is on offer under this id, from either side. It is a miss if nothing is."""
-        return Transfer(Withdrawing(self._scope, seconds("timeout", timeout), text("request_id", request_id)))
+        """Frees what is on offer under this id, from either side. It is a miss if nothing is.
+
+        It also cancels this cache's own offer or take of the id.
+        """
+        withdrawing = Withdrawing(self._scope, seconds("timeout", timeout), text("request_id", request_id))
+        for kind in (Offering, Taking):
+            if operation := self._handoffs.get((request_id, kind)):
+                operation.stop(Status.CANCELLED, "withdrawn")
+        return Transfer(withdrawing)
+
+    def _hand_off(self, request_id: str, operation: Operation[Outcome]) -> Transfer[Outcome]:
+        transfer = Transfer(operation)
+        self._handoffs[request_id, type(operation)] = operation
+        return transfer
 
     def _slots(self, slots: Any, tokens: int, written: bool) -> list[Integers]:
         layout, pages = self._layout, self._layout.pages_in(tokens)
@@ -137,7 +164,9 @@ class Cache:
             raise ValueError(f"{pages} pages exceed the limit of {MAX_REQUEST_PAGES} for one request")
         if not self._slots_by_group:
             slots = [slots]
-        elif not hasattr(slots, "__len__") or len(slots) != len(layout.groups):
+        elif not (isinstance(slots, Sequence) or bool(getattr(slots, "ndim", 0))) or len(slots) != len(
+            layout.groups
+        ):
             raise ValueError(f"slots must have one list for each of the {len(layout.groups)} groups")
         checked = []
         for index, (group, first_page) in enumerate(

@@ -71,9 +71,7 @@ class Client:
 
     def report_load(self, requests: int) -> None:
         """Tells the routers how many requests the engine is busy with. It does not block."""
-        if integer("requests", requests, minimum=0) >= 1 << 32:
-            raise ValueError(f"requests must be under 2**32, not {requests}")
-        self._connection.session().send_if_room(busy_requests=int(requests))
+        self._connection.session().send_if_room(busy_requests=integer("requests", requests, minimum=0))
 
     def close(self) -> None:
         """Cancels what is in flight. On return, nothing touches the tensors. Later operations miss."""

@@ -24,6 +24,7 @@ class Delivery:
         leg: Leg,
         keep: bool | None,
         layerwise: bool,
+        linger: bool,
         on_progress: Callable[[], None],
     ) -> None:
         self.leg = leg
@@ -31,7 +32,7 @@ class Delivery:
         self.settled_bands = 0
         self.outcome: tuple[Status, str] | None = None
         self._load, self._on_progress = load, on_progress
-        self._keep, self._layerwise = keep, layerwise
+        self._keep, self._layerwise, self._linger = keep, layerwise, linger
         self._operation_id: int | None = None
         self._attempts = self._first_page = 0
         self._bad_copies: list[tuple[int, int]] = []
@@ -46,6 +47,7 @@ class Delivery:
             hashes=join_hashes(self.leg.hashes[self._first_page :]),
             timeout_ms=load.remaining_ms,
             layerwise=self._layerwise,
+            linger=self._linger,
             avoid=[
                 engine_pb2.Copy(source=source, page=page - self._first_page)
                 for source, page in self._bad_copies

@@ -75,7 +75,7 @@ class Offering(Storing):
         result = super()._conclude(status, detail)
         if status is Status.OK:
             return result
-        _settle(self, self._page, offer_id=self._offer_id)
+        _settle(self, self._page, offer_ids=[self._offer_id])
         return replace(result, pages=0)
 
 
@@ -100,6 +100,7 @@ class Taking(Operation[TakeResult]):
         slots: Sequence[Integers],
         tokens: int,
         metadata_version: int,
+        attempt: int,
     ) -> None:
         super().__init__(scope, timeout_s)
         self._request_id, self._slots, self._tokens, self._metadata_version = (
@@ -108,6 +109,7 @@ class Taking(Operation[TakeResult]):
             tokens,
             metadata_version,
         )
+        self._attempt = attempt
         self._page = RecordPage(scope.layout, request_id)
         self._survey = Survey(self, self._page.layout, [self._page.name])
         self._record_pages: list[RecordPage] = []
@@ -116,6 +118,7 @@ class Taking(Operation[TakeResult]):
         self._arrived = False
 
     def _begin(self) -> None:
+        self._survey.present.clear()
         self._survey.ask(self._load_records, wait=True)
 
     def _load_records(self) -> None:
@@ -137,20 +140,29 @@ class Taking(Operation[TakeResult]):
         self._deliver([page.leg for page in self._record_pages])
 
     def _deliver(self, legs: list[Leg]) -> None:
-        self._deliveries = Deliveries(self, legs, False, False, self._on_progress)
+        self._deliveries = Deliveries(self, legs, False, False, bool(self._records), self._on_progress)
         self._deliveries.ask()
 
     def _on_progress(self) -> None:
         assert self._deliveries
         if self._stopped or not (outcome := self._deliveries.outcome):
             return
-        if outcome[0] is not Status.OK:
+        if outcome[0] is Status.MISS and not self._records:
+            self._begin()  # The router still listed an earlier offer with this id.
+        elif outcome[0] is not Status.OK:
             self.stop(*outcome)
         elif not self._records:
             self._load_pages()
         else:
             self._arrived = True
-            _settle(self, self._page, taker=self.layout.rank, takers=self.layout.ranks)
+            _settle(
+                self,
+                self._page,
+                offer_ids=[record.offer_id for record in self._records],
+                taker=self.layout.rank,
+                takers=self.layout.ranks,
+                attempt=self._attempt,
+            )
 
     def _load_pages(self) -> None:
         try:

@@ -22,16 +22,17 @@ class Deliveries:
         legs: list[Leg],
         keep: bool | None,
         layerwise: bool,
+        linger: bool,
         on_progress: Callable[[], None],
     ) -> None:
-        ranks = operation.layout.ranks
+        # Ranks that share a shard seldom ask at the same instant.
         self.each = [
-            # Ranks that share a shard seldom ask at once, and only a kept copy spares a second fetch.
             Delivery(
                 operation,
                 leg,
-                True if keep is None and leg.spec.shard.ranks < ranks else keep,
+                keep,
                 layerwise,
+                linger and leg.spec.shard.ranks < operation.layout.ranks,
                 on_progress,
             )
             for leg in legs
@@ -111,7 +112,9 @@ class Loading(Operation[Result]):
 
     def _deliver(self, tokens: int, legs: list[Leg]) -> None:
         self._tokens = tokens
-        self._deliveries = Deliveries(self, legs, self._keep, self._layerwise, self._on_progress)
+        self._deliveries = Deliveries(
+            self, legs, self._keep, self._layerwise, self._keep is None, self._on_progress
+        )
         self._deliveries.ask()
         if not legs:
             self._on_progress()

@@ -1,6 +1,6 @@
 """What the ranks of one engine do together, over torch.distributed.
 
-Each call here is a collective: every rank of `group` must make it, with the same requests, in the same order.
+Each call here is a collective: every rank of `group` must make it, in the same order.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,6 @@ from kvrouterd_client._wire import check_hashes
 
 __all__ = ["SplitLoad", "agree"]
 
-_RUNNING = 0
 # Each rank's share starts with its valid pages and its status, and each part is aligned for any dtype.
 _HEADER_BYTES = _ALIGNMENT_BYTES = 16
 
@@ -28,22 +27,25 @@ def agree(takes: Mapping[str, Transfer[TakeResult] | None], group: Any = None) -
     """Returns the requests whose takes have ended on every rank, each with the same status on all of them.
 
     It never waits for a take, so call it once a step. A rank that could not start a take passes None. If one
-    rank fails, that request fails everywhere, and no other does.
+    rank fails, that request fails everywhere, and no other does. One that a rank has not listed is in flight.
     """
-    request_ids = sorted(takes)
-    results = [_result_so_far(takes[request_id]) for request_id in request_ids]
-    states = [
-        [WIRE_STATUS[result.status] if result else _RUNNING, _fingerprint(request_id, result)]
-        for request_id, result in zip(request_ids, results, strict=True)
+    results = {request_id: _result_so_far(takes[request_id]) for request_id in sorted(takes)}
+    ended = [
+        [_fingerprint(request_id), WIRE_STATUS[result.status], _fingerprint([result.tokens, result.position])]
+        for request_id, result in results.items()
+        if result
     ]
-    if not states:
+    counts = _all_gather(torch.tensor(len(ended), device=_device(group)), group).tolist()
+    if not min(counts):
         return {}
-    by_request = _all_gather(torch.tensor(states, device=_device(group)), group).transpose(0, 1).tolist()
+    padded = torch.tensor(ended + [[-1] * 3] * (max(counts) - len(ended)), device=_device(group))
+    ranks = [{name: state for name, *state in rank} for rank in _all_gather(padded, group).tolist()]
     agreed = {}
-    for request_id, result, ranks in zip(request_ids, results, by_request, strict=True):
-        statuses, fingerprints = zip(*ranks, strict=True)
-        if result is None or _RUNNING in statuses:
+    for request_id, result in results.items():
+        name = _fingerprint(request_id)
+        if result is None or not all(name in rank for rank in ranks):
             continue
+        statuses, fingerprints = zip(*(rank[name] for rank in ranks), strict=True)
         failed = next(
             (rank for rank, status in enumerate(statuses) if status != WIRE_STATUS[Status.OK]), None
         )
@@ -52,7 +54,7 @@ def agree(takes: Mapping[str, Transfer[TakeResult] | None], group: Any = None) -
             result = TakeResult(pages=0, status=status_from_wire(statuses[failed]), detail=detail)
         elif len(set(fingerprints)) > 1:
             result = TakeResult(
-                pages=0, status=Status.INVALID, detail="the ranks differ in request, tokens or position"
+                pages=0, status=Status.INVALID, detail="the ranks differ in tokens or position"
             )
         agreed[request_id] = result
     return agreed
@@ -77,6 +79,9 @@ class SplitLoad:
         layout, hashes = cache._layout, check_hashes(hashes)
         if not all(each.replicated and each.keeps_every_page for each in layout.groups):
             raise ValueError("a split load needs groups that are all replicated, with no window or snapshot")
+        parts = (part for each in layout.groups for layer in each.layers.values() for part in layer.values())
+        if any(part.on_host and min(part.raw.strides) < 0 for part in parts):
+            raise ValueError("a split load cannot use arrays with negative strides")
         self._layout, self._group, self._device = layout, group, _device(group)
         self._slots = cache._slots(slots, len(hashes) * layout.page_tokens, written=True)
         self._rank, ranks = dist.get_rank(group), dist.get_world_size(group)
@@ -155,8 +160,8 @@ def _result_so_far(take: Transfer[TakeResult] | None) -> TakeResult | None:
     return take.result() if take.done() else None
 
 
-def _fingerprint(request_id: str, result: TakeResult | None) -> int:
-    return int.from_bytes(digest([request_id, result and [result.tokens, result.position]])[:7], "little")
+def _fingerprint(value: object) -> int:
+    return int.from_bytes(digest(value)[:7], "little")
 
 
 def _device(group: Any) -> torch.device:

@@ -14,6 +14,10 @@ class Holder(Protocol):
     # Transient pages that were left in the pool because this load has yet to reach them.
     inherited: list[tuple[Shelf, list[bytes]]]
 
+    @property
+    def promised_bytes(self) -> int:
+        """Free space that it has yet to take, for pages that it will keep."""
+
     def wake(self) -> None: ...
 
     def will_need(self, shelf: Shelf, page_hash: bytes) -> bool: ...
@@ -32,4 +36,5 @@ class Batch:
     remote: bool
     link: OwnerLink | None = None
     failure: str | None = None
+    linger: bool = False
     holders: list[Holder] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """Gets pages into the pool for loads, and lets loads of the same pages share one transfer."""
 
+import asyncio
 import time
 from collections.abc import Container, Iterator
 from functools import partial
@@ -22,6 +23,7 @@ _UNPACKED_BAND_BYTES = 192 << 10
 _SUSPICION_S = 10.0
 # The part of the pool that may hold transient pages for loads that are lagging behind.
 _LINGER_SHARE = 0.25
+_LINGER_S = 5.0
 
 
 class Fetcher:
@@ -152,7 +154,11 @@ class Fetcher:
             transient = np.any(self._node.store.table.state[batch.rows] == State.TRANSIENT)
             self._node.release(batch.rows)
             if transient:
-                self.retire(batch.shelf, batch.hashes[: len(batch.rows)])
+                store, pages = self._node.store, (batch.shelf, batch.hashes[: len(batch.rows)])
+                if batch.linger and store.transient_bytes <= _LINGER_SHARE * store.capacity_bytes:
+                    asyncio.get_running_loop().call_later(_LINGER_S, self.retire, *pages)
+                else:
+                    self.retire(*pages)
 
 
 def _leave_room(pull: peer_pb2.Pull, landings: list[tuple[int, int]], pages: int) -> list[tuple[int, int]]:

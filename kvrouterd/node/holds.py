@@ -11,12 +11,13 @@ from kvrouterd_client._wire import MAX_SHARDS, Integers
 OUTCOMES = ("taken", "withdrawn", "expired")
 # An offer that is being read when it expires gets this much longer, again and again.
 _REPRIEVE_S = 1.0
+_ATTEMPTS = 256
 
 
 @dataclass
 class _Offer:
     rows: list[Integers] = field(default_factory=list)
-    takers: set[int] = field(default_factory=set)
+    takers_by_attempt: dict[int, set[int]] = field(default_factory=dict)
     timer: asyncio.TimerHandle | None = None
 
 
@@ -43,12 +44,11 @@ class Holds:
                 f"taker {settlement.taker} of {settlement.takers}: need taker < takers <= {MAX_SHARDS}"
             )
         offers = self._offers.get(settlement.name, {})
-        named = [
-            (offer_id, offer) for offer_id, offer in offers.items() if settlement.offer_id in (0, offer_id)
-        ]
-        for offer_id, offer in named:
-            offer.takers.add(settlement.taker)
-            if len(offer.takers) >= settlement.takers:
+        named = [offer_id for offer_id in offers if offer_id in (settlement.offer_ids or offers)]
+        for offer_id in named:
+            takers = offers[offer_id].takers_by_attempt.setdefault(settlement.attempt % _ATTEMPTS, set())
+            takers.add(settlement.taker)
+            if len(takers) >= settlement.takers:
                 self._end(settlement.name, offer_id, "taken" if settlement.takers else "withdrawn")
         return bool(named)
 

@@ -81,6 +81,7 @@ class Load:
         self._hashes = split_hashes(request.hashes)
         self._started_s, self._timeout_s = time.monotonic(), request.timeout_ms / 1000
         self._keep = request.keep if request.HasField("keep") else None
+        self._linger = request.linger
         self._passes = shelf.bands if request.layerwise else 1
         self._owners = OwnerChoice(fetcher.is_suspect)
         self._bad_copies = list(request.avoid)
@@ -102,6 +103,10 @@ class Load:
 
     def wake(self) -> None:
         self._changed.set()
+
+    @property
+    def promised_bytes(self) -> int:
+        return self._missing_bytes if self._keep and not self._assembly else 0
 
     def will_need(self, shelf: Shelf, page_hash: bytes) -> bool:
         if shelf.spec is not self._shelf.spec or self._next_band >= self._passes:
@@ -239,6 +244,7 @@ class Load:
             self._prepare_to_keep()
             if not (batch := fetcher.pull(owner, shelf, hashes[:wanted], self._id, page)):
                 return _Obstacle.NO_ROOM
+            self._missing_bytes = max(0, self._missing_bytes - len(batch.hashes) * shelf.page_bytes)
         self._node.room.leave(self._changed)
         self._take(batch)
         return None
@@ -252,6 +258,7 @@ class Load:
             len(ours) if ours == theirs else leading_true(np.array(ours, object) == np.array(theirs, object))
         )
         batch.holders.append(self)
+        batch.linger |= self._linger
         self._ahead.append(_Piece(batch, index, self._next_band, page, pages))
         self._next_page += pages
         self._piece_bytes = min(2 * self._piece_bytes, _PIECE_BYTES)
@@ -305,7 +312,8 @@ class Load:
         if self._keep is None:
             # Bands pass through the pool beside the pages that they are assembled into.
             passing_bytes = min(self._window_bytes, self._missing_bytes) if self._passes > 1 else 0
-            self._keep = self._missing_bytes + passing_bytes <= self._node.store.free_bytes
+            promised_bytes = sum(load.promised_bytes for load in self._fetcher.loads)
+            self._keep = self._missing_bytes + passing_bytes + promised_bytes <= self._node.store.free_bytes
         if self._keep and self._passes > 1 and not self._assembly:
             self._assembly = Assembly(self._node, self._shelf, self._hashes, self._use, self._spare_pages())
         return self._keep

@@ -30,6 +30,7 @@ _MAX_QUEUED_EVENTS = 1024
 # A client that has not finished this long after its deadline is frozen, and loses its claims.
 _CLAIM_GRACE_S = 1.0
 _LOCK_POLL_S = 0.1
+_ANNOUNCEMENT_S = 0.1
 
 
 class EngineService:
@@ -211,11 +212,16 @@ class _Session:
         held_here = self._node.holds.settle(settlement)
 
         async def tell_owners() -> None:
-            located = await service.locator.locate(spec, [settlement.name], MAX_TIMEOUT_S)
-            for owner in located.owners:
-                service.fetcher.link(owner).notify(settlement)
+            found = held_here
+            # A withdrawal may come before the router has heard of the offer, so it looks twice.
+            for delay_s in (0,) if settlement.takers or settlement.offer_ids else (0, _ANNOUNCEMENT_S):
+                await asyncio.sleep(delay_s)
+                located = await service.locator.locate(spec, [settlement.name], MAX_TIMEOUT_S)
+                for owner in located.owners:
+                    service.fetcher.link(owner).notify(settlement)
+                found |= bool(located.owners)
             end = engine_pb2.End(status=common_pb2.STATUS_OK)
-            if not (held_here or located.owners):
+            if not found:
                 end.status = common_pb2.STATUS_UNAVAILABLE if located.failure else common_pb2.STATUS_MISS
                 end.detail = located.failure or "nothing is on offer under this id"
             self._settling.discard(operation)

@@ -49,6 +49,7 @@ def handoffs(client, rank, salt):
         "no slots": None if rank == 2 else cache.take(f"{salt} no slots", [[4, 5]], tokens=7),
         "not offered": cache.take(f"{salt} not offered", [[6, 7]], tokens=7, timeout=600),
     }
+    assert agree({"one rank's": None} if rank == 1 else {}) == {}
     outcomes = {}
     for _ in range(50_000):
         if len(takes) == 1:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kvrouterd_client import Footprint, Group
-from tests.support import eventually, flip_bit, moved, new_hashes, random_bytes, summary
+from tests.support import MIB, eventually, flip_bit, moved, new_hashes, random_bytes, summary
 
 FULL, WINDOW, STATE = 64, 256, 1024
 
@@ -143,3 +143,21 @@ def test_bad_declarations(connect, fleet, options, shard, cause):
         connect(fleet.a).register(
             model="m", page_tokens=4, groups=[Group([np.zeros((1, 2, 4))], **options)], shard=shard
         )
+
+
+def test_the_legs_of_a_load_together_keep_only_what_evicts_nothing(connect, cluster):
+    router = cluster.router()
+    a, b = (cluster.node(size * MIB, router) for size in (32, 16))
+    cluster.wait_ready()
+    writer, reader = (
+        connect(node).register(
+            model="m", page_tokens=1, groups=[Group([random_bytes(96, 64 << 10)]) for _ in "ab"]
+        )
+        for node in (a, b)
+    )
+    hashes, own = new_hashes(96), new_hashes(40)
+    writer.store(hashes, [range(96)] * 2).result()
+    reader.store(own, [range(40)] * 2).result()
+    eventually(lambda: reader.lookup(hashes).pages == 96)
+    assert summary(reader.load(hashes, [range(96)] * 2)) == (96, "ok")
+    assert b.metric("kvrouterd_evicted_pages_total") == 0

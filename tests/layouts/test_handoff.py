@@ -13,6 +13,7 @@ from tests.support import (
     claimed,
     eventually,
     flip_bit,
+    moved,
     new_hashes,
     random_bytes,
     summary,
@@ -87,7 +88,7 @@ def test_an_offer_that_is_not_taken_is_freed(connect, fleet, request_id, end):
     ) == (2, "ok")
     if end != "expired":
         cache = prefill.cache if "prefill" in end else decode.cache
-        eventually(lambda: cache.withdraw(request_id).result().status == "ok")
+        assert cache.withdraw(request_id).result().status == "ok"
     eventually(lambda: offered(fleet.a) == held)
     assert fleet.a.metric("kvrouterd_offers_total", outcome=end.split()[0]) == ended + 1
     eventually(lambda: decode.cache.withdraw(request_id).result().status == "miss")
@@ -198,3 +199,45 @@ def test_a_handoff_changes_tensor_parallel_size(connect, fleet, request_id, pref
         assert summary(cache.take(request_id, [range(3)] * 2, tokens=20)) == (3, "ok")
         assert np.array_equal(kv[0], heads) and np.array_equal(kv[1], latent)
     eventually(lambda: offered(fleet.a) + offered(fleet.c) <= held)
+
+
+def replicas(connect, node, ranks):
+    arrays = [random_bytes(2, 64) for _ in range(ranks)]
+    return arrays, [
+        connect(node).register(
+            model="m", page_tokens=8, groups=[Group([kv], replicated=True)], shard=(rank, ranks)
+        )
+        for rank, kv in enumerate(arrays)
+    ]
+
+
+def test_ranks_that_try_again_find_the_offer_and_fetch_replicated_pages_once(connect, fleet, request_id):
+    ((sent,), (prefill,)), (landed, decode) = replicas(connect, fleet.a, 1), replicas(connect, fleet.b, 2)
+    held, before = offered(fleet.a), moved(fleet.a, "source_write")
+    assert summary(prefill.offer(request_id, [[0, 1]], tokens=9)) == (2, "ok")
+    assert summary(decode[0].take(request_id, [[0, 1]], tokens=9)) == (2, "ok")
+    assert summary(decode[1].take(request_id, [[0, 1]], tokens=10)) == (0, "invalid")
+    for rank in (1, 0):
+        assert summary(decode[rank].take(request_id, [[0, 1]], tokens=9, attempt=1)) == (2, "ok")
+        assert np.array_equal(landed[rank], sent)
+    eventually(lambda: offered(fleet.a) == held)
+    record_bytes = 32 << 10
+    assert moved(fleet.a, "source_write") - before == sent.nbytes + 4 * record_bytes
+
+
+def test_a_take_waits_out_an_earlier_offer_that_the_router_still_lists(connect, fleet, request_id):
+    prefill, decode = Engine(connect(fleet.a), 1), Engine(connect(fleet.b), 1)
+    for _ in range(20):
+        assert summary(prefill.cache.offer(request_id, [0], tokens=1)) == (1, "ok")
+        assert summary(prefill.cache.take(request_id, [0], tokens=1)) == (1, "ok")
+        take = decode.cache.take(request_id, [0], tokens=1, timeout=0.06)
+        assert summary(take) == (0, "timeout")
+
+
+def test_withdrawing_ends_the_caches_own_take(connect, fleet, request_id):
+    cache = Engine(connect(fleet.b), 1).cache
+    take = cache.take(request_id, [0], tokens=1)
+    cache.withdraw(request_id).result()
+    assert summary(take) == (0, "cancelled")
+    with pytest.raises(ValueError, match="ttl must be more than 0"):
+        cache.offer(request_id, [0], tokens=1, ttl=0)

@@ -29,7 +29,7 @@ def test_early_layers_are_ready_while_later_ones_are_still_coming(connect, fleet
     load = reader.load(hashes, layerwise=True, timeout=60)
     assert load.wait_layer(0) == load.wait_layer(1) == 100
     assert np.array_equal(reader.kv[:2], writer.kv[:2])
-    assert not load.done() and not np.array_equal(reader.kv[2], writer.kv[2])
+    assert not load.done() and not np.array_equal(reader.kv[3], writer.kv[3])
 
     load.cancel()
     go_on.set()

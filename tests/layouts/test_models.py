@@ -1,10 +1,18 @@
 """Real transformers models give the same tokens from delivered KV as from their own."""
 
+import copy
 import uuid
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, DeepseekV3Config, DynamicCache, Gemma2Config, MistralConfig
+from transformers import (
+    AutoModelForCausalLM,
+    DeepseekV3Config,
+    DynamicCache,
+    Gemma2Config,
+    LlamaConfig,
+    MistralConfig,
+)
 
 from kvrouterd_client import Group
 from kvrouterd_client.connectors.transformers import FleetCache
@@ -61,7 +69,9 @@ def test_a_windowed_conversation_grows_and_never_stores_what_it_did_not_load(con
         assert cache.store(prompt[:, :tokens], past, salt=salt).status == "ok"
     assert moved(fleet.a, "local_deliver") - before == 2 * 3 * (4 * 2 * 2 * 8 * 16 * 4)
     with pytest.raises(ValueError, match="must cover the prefix"):
-        cache.store(prompt[:, :30], past, salt=salt)
+        FleetCache(connect(fleet.a), model, page_tokens=8).store(
+            prompt[:, :30], copy.deepcopy(past), salt=salt
+        )
     cropped = DynamicCache(config=model.config)
     generate(model, prompt, cropped)
     with pytest.raises(ValueError, match="dropped tokens"):
@@ -91,3 +101,14 @@ def test_the_real_model_continues_from_a_handoff(connect, fleet, real_model):
     assert past.get_seq_length() == result.position == 77
     so_far = torch.cat([prompt, torch.tensor([[int(result.metadata)]])], dim=1)
     assert [first_token, *generate(model, so_far, past, tokens=11)] == generate(model, prompt, None)
+
+
+def test_a_window_that_the_model_ignores_is_stored_in_full(connect, fleet):
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**SIZES, sliding_window=24)).eval()
+    cache, prompt = FleetCache(connect(fleet.a), model, page_tokens=8), torch.randint(3, 200, (1, 77))
+    past = cache.restore(prompt)
+    cold = generate(model, prompt, past)
+    cache.store(prompt, past)
+    restored = cache.restore(prompt)
+    assert torch.equal(restored.layers[0].keys, past.layers[0].keys[:, :, :72])
+    assert generate(model, prompt, restored) == cold

@@ -2,7 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -70,13 +70,15 @@ class Identity(_message.Message):
     def __init__(self, fields: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Settlement(_message.Message):
-    __slots__ = ("name", "offer_id", "taker", "takers")
+    __slots__ = ("name", "offer_ids", "taker", "takers", "attempt")
     NAME_FIELD_NUMBER: _ClassVar[int]
-    OFFER_ID_FIELD_NUMBER: _ClassVar[int]
+    OFFER_IDS_FIELD_NUMBER: _ClassVar[int]
     TAKER_FIELD_NUMBER: _ClassVar[int]
     TAKERS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     name: bytes
-    offer_id: int
+    offer_ids: _containers.RepeatedScalarFieldContainer[int]
     taker: int
     takers: int
-    def __init__(self, name: _Optional[bytes] = ..., offer_id: _Optional[int] = ..., taker: _Optional[int] = ..., takers: _Optional[int] = ...) -> None: ...
+    attempt: int
+    def __init__(self, name: _Optional[bytes] = ..., offer_ids: _Optional[_Iterable[int]] = ..., taker: _Optional[int] = ..., takers: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...

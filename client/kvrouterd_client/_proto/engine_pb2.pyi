@@ -176,20 +176,22 @@ class Seal(_message.Message):
     def __init__(self, checksums: _Optional[bytes] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("shelf", "hashes", "timeout_ms", "keep", "layerwise", "avoid")
+    __slots__ = ("shelf", "hashes", "timeout_ms", "keep", "layerwise", "avoid", "linger")
     SHELF_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     LAYERWISE_FIELD_NUMBER: _ClassVar[int]
     AVOID_FIELD_NUMBER: _ClassVar[int]
+    LINGER_FIELD_NUMBER: _ClassVar[int]
     shelf: int
     hashes: _common_pb2.PageHashes
     timeout_ms: int
     keep: bool
     layerwise: bool
     avoid: _containers.RepeatedCompositeFieldContainer[Copy]
-    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ...) -> None: ...
+    linger: bool
+    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., linger: bool = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("source", "page")

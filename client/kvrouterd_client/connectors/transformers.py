@@ -6,9 +6,9 @@ output = model.generate(input_ids, cache=past)
 fleet.store(input_ids, past)
 """
 
+import inspect
 import json
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import xxhash
@@ -52,7 +52,6 @@ class FleetCache:
             window: [index for index, own in enumerate(windows) if own == window]
             for window in dict.fromkeys(windows)
         }
-        self._restored_pages: WeakKeyDictionary[DynamicCache, int] = WeakKeyDictionary()
         page_hashes([], page_tokens)  # Rejects a bad page size before it shapes a tensor.
         self._one_page = self._register(self._allocate(1), 1)
 
@@ -68,8 +67,9 @@ class FleetCache:
         if pages := self._one_page.lookup(hashes, timeout=self._timeout_s).pages:
             layers = self._allocate(pages)
             load = self._register(layers, pages).load(hashes[:pages], self._slots(pages), self._timeout_s)
-            self._restored_pages[past] = load.result().pages
-            if tokens := load.result().pages * self._page_tokens:
+            # On the cache itself, so that a copy of it knows too.
+            past.kvrouterd_restored_tokens = tokens = load.result().pages * self._page_tokens
+            if tokens:
                 for index, (keys, values) in enumerate(layers):
                     # `update` would copy every tensor once more, so it only sets the layer up.
                     past.update(keys[:, :, :0], values[:, :, :0], index)
@@ -93,7 +93,7 @@ class FleetCache:
         lengths = [len(hashes)]
         if any(self._layers_by_window):
             # Pages before a restored window were never loaded, and must not be stored as if they had been.
-            restored_pages = self._restored_pages.get(past, 0)
+            restored_pages = -(-getattr(past, "kvrouterd_restored_tokens", 0) // self._page_tokens)
             if len(hashes) < restored_pages:
                 raise ValueError("with a sliding window, input_ids must cover the prefix that was restored")
             # The same prompt will ask for all but its last token, which may need an earlier window.
@@ -158,7 +158,28 @@ def _probe(model: Any) -> tuple[list[tuple[torch.Tensor, ...]], list[int | None]
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise ValueError(f"layer {index} keeps a {type(layer).__name__}, which is not supported")
     windows = [getattr(layer, "sliding_window", None) for layer in past.layers]
-    return [(layer.keys, layer.values) for layer in past.layers], windows
+    templates: list[tuple[torch.Tensor, ...]] = [(layer.keys, layer.values) for layer in past.layers]
+    applied = {window for window in set(windows) if window and _applies(model, templates, windows, window)}
+    return templates, [window if window in applied else None for window in windows]
+
+
+def _applies(model: Any, templates: list[Any], windows: list[int | None], window: int) -> bool:
+    """Whether a token is blind to what lies behind `window`. A config may name one that the model ignores."""
+    if window >= getattr(model.config.get_text_config(), "max_position_embeddings", window + 1):
+        return False
+
+    def logits(value_behind: float) -> torch.Tensor:
+        past = DynamicCache()
+        for index, layer in enumerate(templates):
+            keys, values = (part.repeat(1, 1, window, 1) for part in layer)
+            values[:, :, 0] += value_behind * (windows[index] == window)
+            past.update(keys, values, index)
+        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        with torch.no_grad():
+            output = model(torch.zeros((1, 1), dtype=torch.long, device=model.device), **{name: past})
+        return torch.as_tensor(output[0])
+
+    return torch.equal(logits(0), logits(1000))
 
 
 def _fingerprint(model: Any) -> str:
