@@ -3,7 +3,7 @@ BIN := .venv/bin
 GENERATED := client/kvrouterd_client/_proto
 GENERATOR := .tools/protoc/bin/python
 
-.PHONY: install demo test test-packaging lint proto redis-server
+.PHONY: install demo test test-packaging test-engines test-deploy lint proto redis-server
 
 install: .venv/.installed
 
@@ -36,6 +36,12 @@ redis-server:
 
 test-packaging: install
 	$(BIN)/pytest -m packaging
+
+test-engines: install
+	scripts/test_engines.sh
+
+test-deploy: install
+	scripts/test_deploy.sh
 
 lint: install .tools/protoc/.installed
 	$(BIN)/ruff check .
