@@ -7,7 +7,7 @@ Its hashes must be the ones that the engines store under. These are `page_hashes
 
 import argparse
 
-from aiohttp import ClientError, ClientSession, ClientTimeout, web
+from aiohttp import ClientError, ClientSession, ClientTimeout, TCPConnector, web
 from transformers import AutoTokenizer
 
 from kvrouterd_client import page_hashes
@@ -43,7 +43,11 @@ def make_app(model, router_url, fallback_url, page_tokens):
         session = request.app[http]
         engine_url = await choose(session, body)
         headers = {name: request.headers[name] for name in ("Authorization",) if name in request.headers}
-        async with session.post(engine_url + request.path, json=body, headers=headers) as reply:
+        try:
+            reply = await session.post(engine_url + request.path, json=body, headers=headers)
+        except ClientError as error:
+            raise web.HTTPBadGateway(text=f"engine {engine_url}: {error}") from None
+        async with reply:
             response = web.StreamResponse(status=reply.status, headers={"Content-Type": reply.content_type})
             await response.prepare(request)
             async for chunk in reply.content.iter_any():
@@ -51,7 +55,8 @@ def make_app(model, router_url, fallback_url, page_tokens):
             return response
 
     async def with_session(app):
-        async with ClientSession(timeout=ClientTimeout(None)) as app[http]:
+        # The default of 100 connections would hold back the 101st stream, and the routing call before it.
+        async with ClientSession(timeout=ClientTimeout(None), connector=TCPConnector(limit=0)) as app[http]:
             yield
 
     app = web.Application(client_max_size=64 << 20)

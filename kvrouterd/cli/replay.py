@@ -111,6 +111,8 @@ def _draw(figure: Any, reports: list[dict[str, Any]], path: Path) -> None:
         xscale="log",
         ylim=(0, None),
     )
+    axes.set_xticks(capacities, [f"{pages:,}" for pages in capacities])
+    axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.legend()
     try:

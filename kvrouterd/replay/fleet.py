@@ -9,7 +9,7 @@ import numpy as np
 from kvrouterd.replay.trace import Request
 from kvrouterd.router.index import Index, leading_ones
 from kvrouterd.router.roster import Member
-from kvrouterd.router.scoring import Held, Scorer, Weights
+from kvrouterd.router.scoring import Scorer, Weights
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.store import Store
 from kvrouterd_client._identity import Shard, ShelfSpec
@@ -77,7 +77,7 @@ class Fleet:
         matches = self._index.match(_SPEC.router_keys(hashes)) if self._index else {}
         number = self._served % len(nodes)
         if self._scorer:
-            held = {nodes[holder].member: Held(host=pages) for holder, pages in matches.items()}
+            held = {nodes[holder].member: (0, pages) for holder, pages in matches.items()}
             number = self._number_by_member[
                 self._scorer.choose(self._number_by_member, held, request.time_s).member
             ]

@@ -47,6 +47,7 @@ async def running_router(settings: RouterSettings) -> AsyncIterator[None]:
             http_server(settings.http, registry, service.ready, http.routes(queries)),
         ):
             await stack.enter_async_context(part)
+        stack.callback(service.begin_stop)
         spawn(service.warm_up())
         log.info("router listening: gRPC on %s, HTTP on %s", settings.listen, settings.http)
         yield

@@ -12,7 +12,7 @@ from kvrouterd_client._proto import router_pb2
 from kvrouterd_client._wire import Digests, unpack_digests
 
 # Applied between two turns of the event loop, so that a snapshot does not hold up queries.
-SLICE_KEYS = 4096
+SLICE_KEYS = 1024
 
 
 class DirectoryUnavailableError(Exception):
@@ -56,6 +56,7 @@ class MemoryDirectory:
         self.index = Index()
         self._roster = Roster()
         self._sweeper: asyncio.Task[None] | None = None
+        self._turn = asyncio.Lock()
 
     async def join(self, member: Member) -> None:
         if earlier := self._roster.members.get(member.address):
@@ -68,17 +69,19 @@ class MemoryDirectory:
         for change in report.changes:
             kind, keys = member.kind_of(change), unpack_digests(change.added or change.removed)
             for start in range(0, len(keys), SLICE_KEYS):
-                if work >= SLICE_KEYS:
-                    work = 0
-                    await asyncio.sleep(0)
+                part = keys[start : start + SLICE_KEYS]
+                # A change costs about as much as 16 keys do.
+                if (work := work + 16 + len(part)) > SLICE_KEYS:
+                    work = len(part)
+                    # One slice a turn, however many nodes are sending snapshots.
+                    async with self._turn:
+                        await asyncio.sleep(0)
                     if member not in self._roster:
                         raise StaleInventoryError("a newer stream has replaced this one")
                 if kind not in member.holders:
                     self._roster.add_holder(member, kind, self.index.add_holder())
                 apply = self.index.add if change.HasField("added") else self.index.remove
-                apply(member.holders[kind], keys[start : start + SLICE_KEYS])
-                # A call costs about as much as 128 keys do.
-                work += 128 + len(keys)
+                apply(member.holders[kind], part)
 
     async def leave(self, member: Member) -> None:
         if member in self._roster:

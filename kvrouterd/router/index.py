@@ -11,7 +11,8 @@ from kvrouterd_client._wire import Digests, runs
 # For each holder, bit i is set if it has page i of the query.
 Matches = dict[int, int]
 
-_SWEEP_SETS = 4096
+_BATCH_KEYS = 1024
+_SWEEP_SETS = 2048
 _SWEEP_BUCKETS = 2048
 _ONE = np.uint64(1)
 
@@ -20,11 +21,12 @@ class Index:
     """A holder is a small integer. Keys have no parent links, so holes and any order of arrival are fine.
 
     The table maps a key to the number of a set of holders. The pages of a prefix mostly share one set, so a
-    page costs the same however many nodes there are, and a batch costs a few array operations.
+    page costs the same however many nodes there are, and a batch costs a few array operations. Those cost
+    much the same for 64 keys as for 512, so small changes queue until there are enough, or somebody looks.
     """
 
     def __init__(self) -> None:
-        self.pages = 0
+        self._pages = 0
         self._table = Table()
         # By set number: its holders as bits, and how many keys name it. Set 0 is that of absent keys.
         self._holder_bits, self._key_counts = [0], [0]
@@ -33,6 +35,14 @@ class Index:
         # A dropped holder stops being live at once, and its number is taken until it has been swept.
         self._live_bits = self._taken_bits = 0
         self._sweep: Iterator[None] | None = None
+        # Keys, and the holder bits that they gain and lose. No key is queued twice.
+        self._queue: list[tuple[Digests, int, int]] = []
+        self._queued_keys: set[int] = set()
+
+    @property
+    def pages(self) -> int:
+        self._flush()
+        return self._pages
 
     def add_holder(self) -> int:
         holder = (~self._taken_bits & (self._taken_bits + 1)).bit_length() - 1
@@ -41,15 +51,17 @@ class Index:
         return holder
 
     def drop_holder(self, holder: int) -> None:
+        self._flush()
         self._live_bits &= ~(1 << holder)
 
     def add(self, holder: int, keys: Digests) -> None:
-        self._change(_distinct(keys), 1 << holder, 0)
+        self._enqueue(keys, 1 << holder, 0)
 
     def remove(self, holder: int, keys: Digests) -> None:
-        self._change(_distinct(keys), 0, 1 << holder)
+        self._enqueue(keys, 0, 1 << holder)
 
     def match(self, keys: Digests) -> Matches:
+        self._flush()
         sets = self._table.find(np.maximum(keys, _ONE))[0]
         pages_by_bits: dict[int, int] = {}
         for start, end in runs(sets, 0):
@@ -66,24 +78,48 @@ class Index:
 
     def sweep(self) -> bool:
         """Spends a few milliseconds on freeing what dropped holders held. Returns whether work is left."""
+        self._flush()
         if self._sweep is None and self._taken_bits != self._live_bits:
             self._sweep = self._sweep_steps(self._taken_bits & ~self._live_bits)
         if self._sweep and next(self._sweep, True):
             self._sweep = None
         return self._sweep is not None or self._taken_bits != self._live_bits
 
-    def _change(self, keys: Digests, added_bits: int, removed_bits: int) -> None:
+    def _enqueue(self, keys: Digests, added_bits: int, removed_bits: int) -> None:
+        # Key 0 marks an empty slot, so it counts as key 1. Like any collision, that can only cost a miss.
+        keys, queued = np.maximum(keys, _ONE), len(self._queued_keys)
+        self._queued_keys.update(keys.tolist())
+        if len(self._queued_keys) < queued + len(keys):
+            self._flush()
+            self._queued_keys.update(keys.tolist())
+            if len(self._queued_keys) < len(keys):
+                keys = np.unique(keys)
+        if len(keys):
+            self._queue.append((keys, added_bits, removed_bits))
+        if len(self._queued_keys) >= _BATCH_KEYS:
+            self._flush()
+
+    def _flush(self) -> None:
+        changes, self._queue = self._queue, []
+        self._queued_keys.clear()
+        if not changes:
+            return
+        keys = np.concatenate([change[0] for change in changes])
         old, places = self._table.find(keys)
-        if not added_bits:
-            present = old.nonzero()[0]
-            keys, old, places = keys[present], old[present], places[present]
         new: Values = np.empty_like(old)
-        for start, end in runs(old, 0):
-            old_set = int(old[start])
-            bits = (self._holder_bits[old_set] | added_bits) & ~removed_bits & self._live_bits
-            new[start:end] = new_set = self._set_of(bits)
-            self._count(new_set, end - start)
-            self._count(old_set, start - end)
+        # Each stretch of keys that is within one change, and had one set, gets one set.
+        cuts, start = iter([*((old[1:] != old[:-1]).nonzero()[0] + 1).tolist(), len(keys)]), 0
+        cut = 0
+        for changed, added_bits, removed_bits in changes:
+            change_end = start + len(changed)
+            while start < change_end:
+                cut = cut if cut > start else next(cuts)
+                end, old_set = min(cut, change_end), old.item(start)
+                bits = (self._holder_bits[old_set] | added_bits) & ~removed_bits & self._live_bits
+                new[start:end] = new_set = self._set_of(bits)
+                self._count(new_set, end - start)
+                self._count(old_set, start - end)
+                start = end
         self._table.put(keys, old, places, new)
 
     def _set_of(self, bits: int) -> int:
@@ -99,7 +135,7 @@ class Index:
     def _count(self, number: int, keys: int) -> None:
         if number:
             self._key_counts[number] += keys
-            self.pages += keys if self._holder_bits[number] else 0
+            self._pages += keys if self._holder_bits[number] else 0
             if not self._key_counts[number]:
                 self._rename(number, 0)
                 self._unused_sets.append(number)
@@ -117,7 +153,7 @@ class Index:
             if bits & dead_bits:
                 self._rename(number, bits & ~dead_bits)
                 if not bits & ~dead_bits:
-                    self.pages -= self._key_counts[number]
+                    self._pages -= self._key_counts[number]
                     emptied.append(number)
             if number % _SWEEP_SETS == _SWEEP_SETS - 1:
                 yield
@@ -130,7 +166,8 @@ class Index:
             keys, sets = self._table.scan(bucket, bucket + _SWEEP_BUCKETS)
             doomed = is_emptied.take(sets, mode="clip").nonzero()[0]
             bucket = min(bucket + _SWEEP_BUCKETS, self._table.buckets)
-            self._change(keys[doomed[np.argsort(sets[doomed])]], 0, 0)
+            self._enqueue(keys[doomed[np.argsort(sets[doomed])]], 0, 0)
+            self._flush()
             yield
 
 
@@ -150,9 +187,3 @@ def leading_ones(bits: int) -> int:
 def page_runs(pages: int) -> Iterable[int]:
     """The start and the end of each run of set bits, in turn."""
     return reversed(set_bits.__wrapped__(pages ^ (pages << 1)))
-
-
-def _distinct(keys: Digests) -> Digests:
-    # Key 0 marks an empty slot, so it counts as key 1. Like any collision, that can only cost a miss.
-    keys = np.maximum(keys, _ONE)
-    return keys if len(set(keys.tolist())) == len(keys) else np.unique(keys)

@@ -4,14 +4,26 @@ import json
 import time
 import uuid
 from collections import defaultdict
+from functools import lru_cache
+
+import numpy as np
 
 from kvrouterd.router.directory import Directory
 from kvrouterd.router.index import leading_ones, page_runs, set_bits
-from kvrouterd.router.roster import Member, Roster
+from kvrouterd.router.roster import Holder, Member, Roster
 from kvrouterd.router.scoring import Choice, Held, Scorer, Weights, held_by_node
 from kvrouterd_client._identity import EVENT_HASH_FIELD, EVENT_HASH_PARTS, family_of, router_keys
 from kvrouterd_client._proto import common_pb2, router_pb2
-from kvrouterd_client._wire import MAX_REQUEST_PAGES, split_hashes, unpack_digests
+from kvrouterd_client._wire import (
+    MAX_HASH_BYTES,
+    MAX_IDENTITY_BYTES,
+    MAX_REQUEST_PAGES,
+    MIN_HASH_BYTES,
+    split_hashes,
+    unpack_digests,
+)
+
+_ENGINE = common_pb2.TIER_ENGINE
 
 
 class Queries:
@@ -23,15 +35,13 @@ class Queries:
         if len(keys) > MAX_REQUEST_PAGES:
             raise ValueError(f"{len(keys)} keys exceed the limit of {MAX_REQUEST_PAGES} for one query")
         matches, roster = await self._directory.match(keys), await self._directory.roster()
-        answer = router_pb2.Holdings()
+        parts, holders = [], roster.holders
         for number, pages in matches.items():
-            if (holder := roster.holders.get(number)) and holder.tier != common_pb2.TIER_ENGINE:
-                answer.holdings.add(
-                    node=holder.member.node,
-                    shard=holder.shard.to_message(),
-                    tier=holder.tier,
-                    runs=page_runs(pages),
-                )
+            if (holder := holders.get(number)) and holder.tier != _ENGINE:
+                if holder.last_located[0] != pages:
+                    holder.last_located = pages, _holding_bytes(holder, pages)
+                parts.append(holder.last_located[1])
+        answer = router_pb2.Holdings.FromString(b"".join(parts))
         if not answer.holdings:
             for namespace, identity in list(roster.namespaces_of(query.family)):
                 if EVENT_HASH_FIELD not in identity:
@@ -42,7 +52,7 @@ class Queries:
         return answer
 
     async def match(self, prompt: router_pb2.Prompt) -> router_pb2.Prefixes:
-        _, held = await self._held(prompt, split_hashes(prompt.hashes))
+        _, held = await self._held(prompt, _hashes(prompt.hashes))
         addresses_by_pages, fetchable = defaultdict(list), 0
         for member, pages in held.items():
             addresses_by_pages[pages].append(member.address)
@@ -59,7 +69,7 @@ class Queries:
         return answer
 
     async def route(self, prompt: router_pb2.Prompt) -> router_pb2.Decision:
-        hashes = split_hashes(prompt.hashes)
+        hashes = _hashes(prompt.hashes)
         roster, held = await self._held(prompt, hashes)
         if prompt.candidates:
             candidates = [
@@ -87,13 +97,38 @@ class Queries:
         """A gateway knows no layout, so every namespace of the model counts."""
         if not prompt.model:
             raise ValueError("a prompt must name its model")
+        if len(prompt.model) + len(prompt.tenant) > MAX_IDENTITY_BYTES:
+            raise ValueError(f"model and tenant together exceed {MAX_IDENTITY_BYTES} characters")
         roster, held = await self._directory.roster(), dict[Member, Held]()
-        family = family_of({"model": prompt.model, "tenant": prompt.tenant, "domain": "target"})
+        family = _family(prompt.model, prompt.tenant)
         for namespace, identity in list(roster.namespaces_of(family)):
             part = EVENT_HASH_PARTS.get(identity.get(EVENT_HASH_FIELD, ""))
             keys = router_keys([page_hash[part] for page_hash in hashes] if part else hashes, namespace)
             held_by_node(roster, await self._directory.match(keys), held)
         return roster, held
+
+
+def _hashes(message: common_pb2.PageHashes) -> list[bytes]:
+    """Faster than `split_hashes` on the usual prompt. A repeated hash does no harm here."""
+    length, joined = message.hash_bytes, message.joined
+    if not MIN_HASH_BYTES <= length <= MAX_HASH_BYTES or len(joined) % length or len(joined) > 1 << 20:
+        return split_hashes(message)  # It names what is wrong.
+    hashes: list[bytes] = np.frombuffer(joined, f"V{length}").tolist()
+    return hashes
+
+
+@lru_cache(maxsize=256)
+def _family(model: str, tenant: str) -> bytes:
+    return family_of({"model": model, "tenant": tenant, "domain": "target"})
+
+
+def _holding_bytes(holder: Holder, pages: int) -> bytes:
+    """A Holdings message of one entry. Joined, such messages read as one."""
+    message = router_pb2.Holdings()
+    message.holdings.add(
+        node=holder.member.node, shard=holder.shard.to_message(), tier=holder.tier, runs=page_runs(pages)
+    )
+    return message.SerializeToString()
 
 
 def _hint_json(choice: Choice, hashes: list[bytes]) -> str:

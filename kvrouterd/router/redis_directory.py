@@ -25,7 +25,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisClusterException, RedisError
 
 from kvrouterd.errors import StartupError
-from kvrouterd.router.directory import SLICE_KEYS, DirectoryUnavailableError, note_report
+from kvrouterd.router.directory import DirectoryUnavailableError, note_report
 from kvrouterd.router.index import Matches
 from kvrouterd.router.roster import Member, Roster, StaleInventoryError
 from kvrouterd.serving.daemon import spawn
@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 _PARTITIONS = 16
 _PREFIX = "kvrouterd:1:"
 _NODES = _PREFIX + "{nodes}"
+_SLICE_KEYS = 4096
 _TIMEOUT_S = 0.8
 _ROSTER_AGE_S = 0.02
 _SWEEP_DELAY_S = 1.0
@@ -124,6 +125,8 @@ class RedisDirectory:
         # The streams that this router serves: each one's token, and the epochs that its pages are in.
         self._own = Roster()
         self._streams: dict[Member, tuple[bytes, dict[int, bytes]]] = {}
+        # A node's record from before it changed routers. That still answers until the new snapshot is in.
+        self._inherited: dict[Member, dict[str, Any]] = {}
         self._roster, self._roster_good_until_s = Roster(), 0.0
         self._reading, self._connecting = asyncio.Lock(), asyncio.Lock()
         self.sweep_due = asyncio.Event()
@@ -133,7 +136,10 @@ class RedisDirectory:
             self._own.remove(earlier)
         self._own.members[member.address] = member
         self._streams[member] = secrets.token_bytes(16), {}
-        if await self._client_call("HEXISTS", _NODES, member.address):
+        if stored := await self._client_call("HGET", _NODES, member.address):
+            record = json.loads(stored[24:])
+            if router_pb2.Node.FromString(bytes.fromhex(record["node"])) == member.node:
+                self._inherited[member] = record
             self.sweep_due.set()
         await self._write_record("join", member)
 
@@ -153,14 +159,17 @@ class RedisDirectory:
                 unpack_digests(change.added or change.removed),
                 b"+" if change.HasField("added") else b"-",
             )
-            for start in range(0, len(keys), SLICE_KEYS):
-                for partition, _, packed in _partitioned(keys[start : start + SLICE_KEYS]):
+            for start in range(0, len(keys), _SLICE_KEYS):
+                for partition, _, packed in _partitioned(keys[start : start + _SLICE_KEYS]):
                     pending[partition] += [holder, sign, packed]
-                if (pending_keys := pending_keys + len(keys)) >= SLICE_KEYS:
+                if (pending_keys := pending_keys + len(keys)) >= _SLICE_KEYS:
                     await self._write_pages(member, pending)
                     pending, pending_keys = [[] for _ in range(_PARTITIONS)], 0
         # Also with no changes: this is how a heartbeat notices that a server was flushed.
         await self._write_pages(member, pending)
+        if not report.more_snapshot and self._inherited.pop(member, None):
+            await self._write_record("renew", member)
+            self.sweep_due.set()
 
     async def leave(self, member: Member) -> None:
         if member in self._own:
@@ -168,6 +177,7 @@ class RedisDirectory:
         with contextlib.suppress(StaleInventoryError, DirectoryUnavailableError):
             await self._write_record("leave", member)
         self._streams.pop(member, None)
+        self._inherited.pop(member, None)
         self.sweep_due.set()
 
     async def roster(self) -> Roster:
@@ -242,12 +252,15 @@ class RedisDirectory:
                 raise StaleInventoryError("the index's server has lost data")
 
     async def _write_record(self, action: str, member: Member) -> None:
-        record = {
+        record: dict[str, Any] = {
             "node": member.node.SerializeToString().hex(),
             "load": member.load,
             "holders": [[holder, shard, tier] for (shard, tier), holder in member.holders.items()],
             "namespaces": list(member.namespaces.values()),
         }
+        if inherited := self._inherited.get(member):
+            for field in ("holders", "namespaces"):
+                record[field] = inherited[field] + record[field]
         arguments = [action, member.address, self._streams[member][0], self._expiry_us, json.dumps(record)]
         written = (await self._run([(_RECORD, _NODES, arguments)]))[0]
         if action != "renew" or len(self._roster.members) < 64:

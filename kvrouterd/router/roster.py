@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from kvrouterd.serving.address import Address
 from kvrouterd_client._identity import Shard, check_identity, digest, family_of
@@ -46,10 +45,13 @@ class Member:
         return kind
 
 
-class Holder(NamedTuple):
+@dataclass(slots=True)
+class Holder:
     member: Member
     shard: Shard
     tier: int
+    # The pages of its last answer to Locate, and that answer. Most queries find only a shared first page.
+    last_located: tuple[int, bytes] = (0, b"")
 
 
 class Roster:

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 from kvrouterd.router.index import Matches, leading_ones
-from kvrouterd.router.roster import Member, Roster
+from kvrouterd.router.roster import Holder, Member, Roster
 from kvrouterd.serving.locality import distance
 from kvrouterd_client._proto import common_pb2
 
@@ -22,11 +24,9 @@ class Weights:
     """In choosing a source: how many requests of load each step from host to zone to beyond is worth."""
 
 
-class Held(NamedTuple):
-    """One node's pages of a prompt, as bits."""
-
-    engine: int = 0
-    host: int = 0
+# One node's pages of a prompt, as bits: in its engine's cache, and in its pool.
+Held = tuple[int, int]
+_NOTHING = (0, 0)
 
 
 class Choice(NamedTuple):
@@ -39,20 +39,33 @@ class Choice(NamedTuple):
 
 
 def held_by_node(roster: Roster, matches: Matches, into: dict[Member, Held]) -> None:
-    """Adds one namespace's matches. Of a node's groups the fullest counts, where it has all its shards."""
-    by_group: dict[tuple[Member, int, int, int], int] = {}
-    holders = roster.holders
+    """Adds one namespace's matches. A page counts if any one of its groups is whole."""
+    holders, engine_tier = roster.holders, common_pb2.TIER_ENGINE
+    sharded: dict[tuple[int, int, int], list[tuple[Holder, int]]] = {}
     for number, pages in matches.items():
         if holder := holders.get(number):
-            member, shard, tier = holder
-            key = member, tier, shard[0], shard[2]
-            by_group[key] = by_group.get(key, -1) & pages
-    for (member, tier, _, _), pages in by_group.items():
-        engine, host = into.get(member, (0, 0))
-        if tier == common_pb2.TIER_ENGINE:
-            into[member] = Held(engine | pages, host)
-        else:
-            into[member] = Held(engine, host | pages)
+            if holder.shard[2] > 1:
+                kind = holder.tier, holder.shard.group, holder.shard.ranks
+                sharded.setdefault(kind, []).append((holder, pages))
+            elif holder.member in into or holder.tier == engine_tier:
+                _add(into, holder.member, holder.tier, pages)
+            else:
+                into[holder.member] = 0, pages
+    # Shards may live on different nodes: each must be somewhere, and a node must have all of its own.
+    for (tier, _, ranks), found in sharded.items():
+        by_rank, by_member = [0] * ranks, dict[Member, int]()
+        for holder, pages in found:
+            by_rank[holder.shard.rank] |= pages
+            by_member[holder.member] = by_member.get(holder.member, -1) & pages
+        whole = reduce(and_, by_rank)
+        for member, pages in by_member.items():
+            if pages & whole:
+                _add(into, member, tier, pages & whole)
+
+
+def _add(held: dict[Member, Held], member: Member, tier: int, pages: int) -> None:
+    engine, host = held.get(member, _NOTHING)
+    held[member] = (engine | pages, host) if tier == common_pb2.TIER_ENGINE else (engine, host | pages)
 
 
 class _Recent:
@@ -66,9 +79,11 @@ class _Recent:
 
     def advance(self, now_s: float) -> None:
         if now_s - self._as_of_s >= self.HALF_LIFE_S / 100:
-            kept = 0.5 ** ((now_s - self._as_of_s) / self.HALF_LIFE_S)
-            self._counts = {name: count * kept for name, count in self._counts.items() if count * kept > 1e-3}
+            self._decay(0.5 ** ((now_s - self._as_of_s) / self.HALF_LIFE_S))
             self._as_of_s = now_s
+
+    def _decay(self, kept: float) -> None:
+        self._counts = {name: count * kept for name, count in self._counts.items() if count * kept > 1e-3}
 
     def __getitem__(self, member: Member) -> float:
         return self._counts.get(member.address, 0.0)
@@ -77,48 +92,64 @@ class _Recent:
         self._counts[member.address] = self[member] + 1
 
 
+class _Unreported(_Recent):
+    """Requests routed to a node since its reported load last changed, which that figure cannot include."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._load_then: dict[str, float] = {}
+
+    def __getitem__(self, member: Member) -> float:
+        if self._load_then.get(member.address, 0.0) != member.load:
+            self._load_then[member.address] = member.load
+            self._counts.pop(member.address, None)
+        return self._counts.get(member.address, 0.0)
+
+    def _decay(self, kept: float) -> None:
+        super()._decay(kept)
+        self._load_then = {name: load for name, load in self._load_then.items() if name in self._counts}
+
+
 class Scorer:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._routed, self._sourced = _Recent(), _Recent()
+        self._routed, self._sourced = _Unreported(), _Recent()
 
     def choose(self, candidates: Collection[Member], held: Mapping[Member, Held], now_s: float) -> Choice:
-        weights, nothing = self._weights, Held()
-        self._routed.advance(now_s)
+        weights, routed = self._weights, self._routed
+        routed.advance(now_s)
         self._sourced.advance(now_s)
         # An engine's own pages serve that engine alone.
-        fetchable = 0
-        for pages in held.values():
-            fetchable |= pages.host
-
-        def prefix(member: Member) -> int:
-            return (1 << leading_ones(fetchable | held.get(member, nothing).engine)) - 1
-
-        def score(member: Member) -> float:
-            worth = 0.0
-            if pages := held.get(member):
-                usable = prefix(member)
-                worth = weights.engine * (pages.engine & usable).bit_count()
-                worth += weights.host * (pages.host & ~pages.engine & usable).bit_count()
-            return worth - weights.load * max(member.load, self._routed[member])
-
-        member = max(candidates, key=score)
-        self._routed.add(member)
-        usable, own = prefix(member), held.get(member, nothing)
-        missing = usable & ~(own.engine | own.host)
+        kinds, fetchable = {*held.values(), _NOTHING}, 0
+        for _, host in kinds:
+            fetchable |= host
+        usable = {pages: (1 << leading_ones(fetchable | pages[0])) - 1 for pages in kinds}
+        worth = {
+            (engine, host): weights.engine * (engine & prefix).bit_count()
+            + weights.host * (host & ~engine & prefix).bit_count()
+            for (engine, host), prefix in usable.items()
+        }
+        member = max(
+            candidates,
+            key=lambda each: worth[held.get(each, _NOTHING)] - weights.load * (each.load + routed[each]),
+        )
+        routed.add(member)
+        engine, host = held.get(member, _NOTHING)
+        prefix = usable[engine, host]
+        missing = prefix & ~(engine | host)
         source = self._source(member, missing, held)
         return Choice(
             member,
-            usable.bit_count(),
-            (usable & ~missing).bit_count(),
+            prefix.bit_count(),
+            (prefix & ~missing).bit_count(),
             source,
-            held[source].host & missing if source else 0,
+            held[source][1] & missing if source else 0,
         )
 
     def _source(self, reader: Member, missing: int, held: Mapping[Member, Held]) -> Member | None:
         """Of the nodes with most of the missing pages, the nearest and least busy."""
         counts = (
-            {member: (pages.host & missing).bit_count() for member, pages in held.items()} if missing else {}
+            {member: (host & missing).bit_count() for member, (_, host) in held.items()} if missing else {}
         )
         if not (most := max(counts.values(), default=0)):
             return None

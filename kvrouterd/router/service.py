@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from itertools import count
 from typing import Any
@@ -29,6 +30,7 @@ class RouterService:
         self, directory: Directory, queries: Queries, node_expiry_s: float, registry: CollectorRegistry
     ) -> None:
         self.ready = asyncio.Event()
+        self._stopping = False
         self._directory, self._queries, self._node_expiry_s = directory, queries, node_expiry_s
         self._snapshotting: set[Member] = set()
         self._nodes = Gauge("kvrouterd_router_nodes", "Nodes that report to this router.", registry=registry)
@@ -64,6 +66,10 @@ class RouterService:
         self.ready.set()
         log.info("router ready")
 
+    def begin_stop(self) -> None:
+        """From now on a stream's end says nothing about its node, which a shared index should keep."""
+        self._stopping = True
+
     async def Inventory(self, _: Any, context: Any) -> None:
         await serve_stream(context, self._follow(context))
 
@@ -83,8 +89,9 @@ class RouterService:
             async for request in messages(context):
                 response = response_type(warming_up=not self.ready.is_set())
                 for number, query in enumerate(request.queries, 1):
-                    with self._seconds[call].time():
-                        response.answers.append(await ask(query))
+                    started_s = time.perf_counter()
+                    response.answers.append(await ask(query))
+                    self._seconds[call].observe(time.perf_counter() - started_s)
                     if not number % _ANSWERS_PER_TURN:
                         await asyncio.sleep(0)
                 await context.write(response)
@@ -129,7 +136,8 @@ class RouterService:
             self._snapshotting.discard(member)
             log.info("node %s left: %s", member.address, reason)
             # In a task of its own, since gRPC has cancelled this one if the node went away.
-            spawn(self._directory.leave(member))
+            if not self._stopping:
+                spawn(self._directory.leave(member))
 
     async def _next_report(self, context: Any) -> router_pb2.InventoryRequest:
         try:

@@ -19,6 +19,8 @@ _FIRST_BUCKETS = 1 << 8
 _SPLIT_BUCKETS = 1 << 11
 _MAP_NORESERVE = 0x4000
 _NO_PLACE = -1
+# Times a word whose only 1 is in byte i, it has i as its top byte.
+_SLOT_NUMBERS = 0x0001020304050607
 
 
 class Table:
@@ -49,37 +51,36 @@ class Table:
     def find(self, keys: Digests) -> tuple[Values, Integers]:
         """Returns each key's value, and its place for a `put` that follows at once."""
         buckets = self._buckets_of(keys)
-        hits = (self._key_rows.take(buckets, axis=0).ravel() == keys.repeat(_SLOTS)).nonzero()[0]
-        if len(hits) == len(keys):
-            places = (buckets << 3) | (hits & 7)
-            return self._values.take(places), places
-        values, places = np.zeros(len(keys), np.uint32), np.full(len(keys), _NO_PLACE)
-        maybe_spilled = self._has_spill.take(buckets)
-        if len(hits):
-            found = hits >> 3
-            places[found] = at = (buckets.take(found) << 3) | (hits & 7)
-            values[found] = self._values.take(at)
-            maybe_spilled[found] = False
-        if len(spilled := maybe_spilled.nonzero()[0]):
-            spills, pairs = (
-                self._spills,
-                zip(buckets.take(spilled).tolist(), keys.take(spilled).tolist(), strict=True),
-            )
+        # A word for each key, with a 1 in the byte of the slot that has it.
+        hits = (self._key_rows.take(buckets, 0).ravel() == keys.repeat(_SLOTS)).view(np.int64)
+        if np.count_nonzero(hits):
+            places = (buckets << 3) | (hits * _SLOT_NUMBERS >> 56)
+            values, missed = self._values.take(places), (hits == 0).nonzero()[0]
+            if not len(missed):
+                return values, places
+            values[missed], places[missed] = 0, _NO_PLACE
+            spilled = missed[self._has_spill.take(buckets.take(missed))]
+        else:
+            values, places = np.zeros(len(keys), np.uint32), hits + _NO_PLACE
+            spilled = self._has_spill.take(buckets).nonzero()[0]
+        if len(spilled):
+            spills = self._spills
+            pairs = zip(buckets.take(spilled).tolist(), keys.take(spilled).tolist(), strict=True)
             values[spilled] = [spills[bucket % _FIRST_BUCKETS][bucket].get(key, 0) for bucket, key in pairs]
         return values, places
 
     def put(self, keys: Digests, old: Values, places: Integers, new: Values) -> None:
-        """Takes what `find` returned. A new value of 0 deletes, and only a present key may get one."""
-        if not old.any():
-            self._insert(keys, new)
-        else:
-            placed, absent = places != _NO_PLACE, old == 0
+        """Takes what `find` returned. A new value of 0 deletes."""
+        if len(present := old.nonzero()[0]):
+            spilled = places.take(present) == _NO_PLACE
+            placed, spilled = present[~spilled], present[spilled]
             self._values[places[placed]] = new[placed]
-            self._keys[places[placed & (new == 0)]] = 0
-            if (spilled := ~(placed | absent)).any():
-                self._spill(keys[spilled], new[spilled])
-            self.size -= len(new) - int(np.count_nonzero(new))
-            self._insert(keys[absent], new[absent])
+            self._keys[places[placed[new[placed] == 0]]] = 0
+            if len(spilled):
+                self._spill(self._buckets_of(keys[spilled]), keys[spilled], new[spilled])
+            self.size -= len(present) - int(np.count_nonzero(new[present]))
+        fresh = (old == 0) & (new != 0)
+        self._insert(keys[fresh], new[fresh])
         for _ in range(1 + len(keys) // _SPLIT_BUCKETS):
             if self._split or (
                 self.size > _MAX_KEYS_PER_BUCKET * self._round and self._round < self._max_buckets
@@ -109,32 +110,34 @@ class Table:
         self.size += len(keys)
         while len(keys):
             buckets = self._buckets_of(keys)
-            places = (buckets << 3) | self._key_rows.take(buckets, axis=0).argmin(axis=1)
-            if (full := self._keys.take(places)).any():
-                fits = full == 0
-                self._spill(keys[~fits], values[~fits])
+            places = (buckets << 3) | self._key_rows.take(buckets, 0).argmin(1)
+            occupants = self._keys.take(places)
+            if len(full := occupants.nonzero()[0]):
+                self._spill(buckets.take(full), keys.take(full), values.take(full))
+                fits = np.logical_not(occupants)
                 keys, values, places = keys[fits], values[fits], places[fits]
             # Where two keys chose one slot, the one that does not read itself back tries again.
             self._keys[places] = keys
             lost = self._keys.take(places) != keys
-            if not lost.any():
+            if not np.count_nonzero(lost):
                 self._values[places] = values
                 return
             self._values[places[~lost]] = values[~lost]
             keys, values = keys[lost], values[lost]
 
-    def _spill(self, keys: Digests, values: Values) -> None:
-        for bucket, key, value in zip(
-            self._buckets_of(keys).tolist(), keys.tolist(), values.tolist(), strict=True
-        ):
+    def _spill(self, buckets: Integers, keys: Digests, values: Values) -> None:
+        has_spill = self._has_spill.data
+        for bucket, key, value in zip(buckets.tolist(), keys.tolist(), values.tolist(), strict=True):
             spills = self._spills[bucket % _FIRST_BUCKETS]
-            spill = spills.setdefault(bucket, {})
-            spill[key] = value
             if not value:
-                del spill[key]
-            if not spill:
-                del spills[bucket]
-            self._has_spill[bucket] = bool(spill)
+                del spills[bucket][key]
+                if not spills[bucket]:
+                    del spills[bucket]
+                    has_spill[bucket] = False
+            elif has_spill[bucket]:
+                spills[bucket][key] = value
+            else:
+                spills[bucket], has_spill[bucket] = {key: value}, True
 
     def _spilled(self, first_bucket: int, end_bucket: int, remove: bool = False) -> tuple[Digests, Values]:
         entries: dict[int, int] = {}

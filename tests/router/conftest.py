@@ -46,7 +46,7 @@ class Server:
         self.process.wait()
 
 
-@pytest.fixture(scope="module", params=["memory", "redis", "redis cluster"])
+@pytest.fixture(scope="session", params=["memory", "redis", "redis cluster"])
 def servers(request, tmp_path_factory):
     """The servers of one kind of index. There are none for the router's own memory."""
     count, folder = (
@@ -74,6 +74,6 @@ def servers(request, tmp_path_factory):
         yield servers
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def index_flags(servers):
     return ["--index", f"redis://127.0.0.1:{servers[0].port}"] if servers else []

@@ -7,6 +7,7 @@ import uuid
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from itertools import count
 
 import grpc
@@ -37,9 +38,9 @@ class Fleet:
         self.router, self.model, self.cleanup = router, uuid.uuid4().hex, cleanup
         self.client = cleanup.enter_context(RouterClient(router.listen, timeout=10))
 
-    def node(self, pages=(), **fields):
+    def node(self, pages=(), wait=True, **fields):
         node = Node(self, **{"address": f"127.0.0.1:{next(_ports)}", "engine_model": self.model, **fields})
-        node.report(added=pages)
+        node.report(added=pages, wait=wait)
         return node
 
     def match(self):
@@ -53,24 +54,25 @@ class Node:
     def __init__(self, fleet, **fields):
         self.address, self.sequence, self._fleet = fields["address"], 0, fleet
         self.stream = fleet.cleanup.enter_context(inventory_stream(fleet.router))
-        node = router_pb2.Node(incarnation=next(_ports), **fields)
+        node = router_pb2.Node(**{"incarnation": next(_ports), **fields})
         self.stream.send(router_pb2.InventoryRequest(node=node, protocol_version=PROTOCOL_VERSION))
         self.stream.receive()
 
-    def report(self, shard=(0, 0, 1), tier=common_pb2.TIER_HOST, load=0, **pages):
-        """Returns when the router has applied it."""
+    def report(self, shard=(0, 0, 1), tier=common_pb2.TIER_HOST, load=0, wait=True, more=False, **pages):
+        """With `wait`, returns when the router has applied it."""
         spec = ShelfSpec({"model": self._fleet.model, "tenant": "", "domain": "target"}, Shard(*shard), (1,))
         self.sequence += 1
         report = router_pb2.InventoryRequest(
-            sequence=self.sequence, load=load, namespaces=[{"fields": spec.identity}]
+            sequence=self.sequence, load=load, more_snapshot=more, namespaces=[{"fields": spec.identity}]
         )
         for kind, positions in pages.items():
             keys = pack(spec.router_keys([HASHES[position] for position in positions]))
             report.changes.add(shard=spec.shard.to_message(), tier=tier, **{kind: keys})
         report.changes.add(shard=spec.shard.to_message(), tier=tier, removed=bytes(8))
-        events = self._fleet.router.metric("kvrouterd_router_page_events_total")
+        applied = partial(self._fleet.router.metric, "kvrouterd_router_page_events_total")
+        before = wait and applied()
         self.stream.send(report)
-        eventually(lambda: self._fleet.router.metric("kvrouterd_router_page_events_total") > events)
+        eventually(lambda: not wait or applied() > before)
         return spec
 
 
@@ -98,14 +100,15 @@ def test_match_gives_each_nodes_prefix_by_tier(fleet):
 def test_a_page_counts_only_with_all_of_the_nodes_shards(fleet):
     node = fleet.node()
     node.report(shard=(0, 0, 2), added=range(8))
+    assert not fleet.match().nodes
     node.report(shard=(0, 1, 2), added=range(5))
     node.report(shard=(1, 0, 1), added=[4])  # A window, which holds only a prefix's end.
     assert fleet.match().nodes[node.address].host_pages == 5
 
 
 def test_more_than_64_nodes(fleet):
-    nodes = [fleet.node(range(1 + number % 3)) for number in range(70)]
-    eventually(lambda: len(fleet.match().nodes) == 70)
+    nodes = [fleet.node(range(1 + number % 3), wait=False) for number in range(70)]
+    eventually(lambda: sum(each.host_pages for each in fleet.match().nodes.values()) == 139)
     lengths = fleet.match().nodes
     assert [lengths[node.address].host_pages for node in nodes] == [1 + number % 3 for number in range(70)]
 
@@ -154,6 +157,15 @@ def test_unreported_load_does_not_herd(fleet):
     assert Counter(fleet.route().node for _ in range(9)) == {node.address: 3 for node in nodes}
 
 
+def test_reported_load_counts_however_many_requests_were_routed(fleet):
+    nodes = [fleet.node() for _ in "ab"]
+    for _ in range(60):
+        fleet.route()
+    for node, load in zip(nodes, (12, 1), strict=True):
+        node.report(load=load)
+    assert {fleet.route().node for _ in range(8)} == {nodes[1].address}
+
+
 def test_sources_are_near_but_a_hot_prefix_spreads(fleet):
     reader = fleet.node(host="h1", zone="z1")
     owners = [
@@ -187,6 +199,15 @@ def test_a_restart_at_the_same_address_replaces_the_old_run(fleet):
     with pytest.raises(grpc.RpcError, match="replaced"):
         old.stream.receive()
     assert fleet.match().nodes == {old.address: NodePrefix(engine_pages=0, host_pages=1, held_pages=1)}
+
+
+def test_a_shared_index_answers_while_a_node_sends_its_snapshot_again(fleet, servers):
+    old = fleet.node(range(5), incarnation=7)
+    new = Node(fleet, address=old.address, engine_model=fleet.model, incarnation=7)
+    new.report(added=[0], more=True)
+    assert fleet.match().fleet_pages == (5 if servers else 1)
+    new.report(added=[1])
+    assert fleet.match().fleet_pages == 2
 
 
 def test_a_node_that_leaves_is_swept(fleet, servers):

@@ -71,9 +71,10 @@ def test_engine_events(connect, cluster, engine, event, node_binds):
         assert client.match("test", hashes).fleet_pages == 0
         assert summary(Engine(connect(node), 8).cache.lookup(hashes)) == (0, "miss")
         publish(event("BlockStored", hashes[2:3]), event("BlockRemoved", hashes[2:3] + hashes[4:]), expect=4)
-        kill(router)
-        router.start()
-        eventually(lambda: engine_pages() == 4)
+        if node_binds:  # A snapshot is the same for every format, and a restart is slow.
+            kill(router)
+            router.start()
+            eventually(lambda: engine_pages() == 4)
         publish(event("AllBlocksCleared", []), event("BlockStored", hashes[:3]), expect=3)
         next(sequence)  # A lost batch might have removed anything.
         publish(event("BlockStored", hashes[:1]), expect=1)
@@ -133,7 +134,7 @@ def test_the_example_gateway_sends_a_prompt_to_the_engine_that_has_it(connect, c
 
     async def scenario():
         app = make_app(DEMO_MODEL, f"http://{router.http}", f"http://127.0.0.1:{ports[0]}", 16)
-        async with engine(ports[0]), engine(ports[1]), TestClient(TestServer(app)) as gateway:
+        async with engine(ports[0]) as fallback, engine(ports[1]), TestClient(TestServer(app)) as gateway:
             for port, path, body in [
                 (ports[0], "/v1/chat/completions", {"messages": chat}),
                 (ports[1], "/v1/completions", {"prompt": text}),
@@ -141,5 +142,7 @@ def test_the_example_gateway_sends_a_prompt_to_the_engine_that_has_it(connect, c
                 assert await (await gateway.post(path, json=body)).json() == [port, path, body]
             kill(router)
             assert (await (await gateway.post(path, json=body)).json())[0] == ports[0]
+            await fallback.close()
+            assert (await gateway.post(path, json=body)).status == 502
 
     asyncio.run(scenario())

@@ -19,7 +19,7 @@ def test_runs():
 
 # All in one bucket, so that most of them spill.
 CROWDED = [(number << 40) | 5 for number in range(20)]
-ACTIONS = st.sampled_from(["add", "add", "remove", "drop", "sweep"])
+ACTIONS = st.sampled_from(["add", "add", "remove", "drop", "sweep", "match"])
 
 
 @given(
@@ -28,21 +28,22 @@ ACTIONS = st.sampled_from(["add", "add", "remove", "drop", "sweep"])
 def test_it_agrees_with_plain_sets(steps):
     index = Index()
     holders, held = [index.add_holder() for _ in range(70)], [set() for _ in range(70)]
-    for action, who, values in steps:
+    # Changes queue up between matches.
+    for action, who, values in [*steps, ("match", 0, [])]:
         if action == "drop":
             index.drop_holder(holders[who])
             holders[who], held[who] = index.add_holder(), set()
         elif action == "sweep":
             index.sweep()
+        elif action == "match":
+            assert index.match(keys(CROWDED)) == {
+                holder: bits([key in own for key in CROWDED])
+                for holder, own in zip(holders, held, strict=True)
+                if own
+            }
         else:
             getattr(index, action)(holders[who], keys(values))
             held[who] = held[who] | set(values) if action == "add" else held[who] - set(values)
-        expected = {
-            holder: bits([key in own for key in CROWDED])
-            for holder, own in zip(holders, held, strict=True)
-            if own
-        }
-        assert index.match(keys(CROWDED)) == expected
     while index.sweep():
         pass
     assert index.pages == index._table.size == len(set().union(*held))
@@ -76,3 +77,17 @@ def test_it_stays_right_while_it_grows_and_sweeps_and_leaves_nothing():
         pass
     assert index.pages == index._table.size == 0
     assert len(index._unused_sets) == len(index._holder_bits) - 1
+
+
+def test_queued_changes_keep_their_holders_and_their_order():
+    index = Index()
+    a, b = index.add_holder(), index.add_holder()
+    index.add(a, keys([2, 3, 4, 5]))
+    assert index.pages == 4
+    index.add(b, keys([2, 3]))
+    index.remove(a, keys([4, 9]))
+    index.add(b, keys([5, 6]))
+    index.add(a, keys([7, 8]))
+    index.remove(a, keys([8]))
+    assert index.match(keys(range(2, 10))) == {a: 0b101011, b: 0b11011}
+    assert index.pages == index._table.size == 5

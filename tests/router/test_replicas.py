@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvrouterd.cli.cluster import free_address
+from kvrouterd.cli.cluster import Daemon, free_address
 from kvrouterd_client import RouterClient
 from kvrouterd_client._proto import router_pb2
 from tests.support import MIB, Engine, eventually, hello, inventory_stream, kill, moved, new_hashes, summary
@@ -48,11 +48,14 @@ def test_two_routers_and_what_can_happen_to_them(connect, cluster, servers, inde
     with ThreadPoolExecutor(1) as threads, RouterClient(*(router.listen for router in routers)) as gateway:
         loads = threads.submit(load_until, stop)
         try:
-            for router in routers:  # Each in turn, so one of them is the one in use.
+            # Each in turn, so one of them is the one in use. The last to have restarted is not.
+            for router, end in [(routers[0], kill), (routers[1], kill), (routers[0], Daemon.stop)]:
                 more_loads()
-                kill(router)
+                end(router)
                 more_loads()
                 eventually(lambda: gateway.match("test", hashes).fleet_pages == 32)
+                if end is not kill:
+                    break
                 router.start()
                 router.wait_ready()
                 eventually(lambda router=router: fleet_pages(router, hashes) == 32)
@@ -63,7 +66,7 @@ def test_two_routers_and_what_can_happen_to_them(connect, cluster, servers, inde
     for server in servers:
         server.client.flushall()
         assert reader.load(hashes, keep=False).result().status in ("ok", "miss", "unavailable")
-        eventually(lambda: fleet_pages(routers[0], hashes) == 32)
+        eventually(lambda: fleet_pages(routers[1], hashes) == 32)
     if servers:
         servers[-1].stop()
         assert summary(reader.load(hashes, keep=False)) == (0, "unavailable")
