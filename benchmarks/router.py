@@ -27,7 +27,7 @@ from kvrouterd_client._proto import common_pb2, router_pb2
 from kvrouterd_client._wire import GRPC_OPTIONS, PROTOCOL_VERSION, join_hashes, pack
 
 SPEC = ShelfSpec({"model": "bench", "tenant": "", "domain": "target"}, Shard(), (1,))
-ROOT_PAGES, EVENT_PAGES, EVENTS_PER_REPORT = 16, 64, 4
+ROOT_PAGES = 16
 PROMPTS, QUERY_STREAMS = 256, 2
 random = np.random.default_rng(0)
 channels = []
@@ -113,22 +113,19 @@ class Fleet:
         await until(lambda: applied(self.router) == sum(node.events for node in self.nodes))
 
     async def churn(self, events_per_s, seconds):
-        """Nodes add pages, and soon remove the oldest of those. Returns the rate that the router applied."""
+        """Each report evicts as many pages as it stores. Returns the rate that the router applied."""
         held, started_s = [deque() for _ in self.nodes], perf_counter()
-        every_s = EVENT_PAGES * EVENTS_PER_REPORT / events_per_s
+        pages = self.args.report_pages
+        every_s = pages / events_per_s
         for number in range(int(seconds / every_s)):
             await asyncio.sleep(started_s + number * every_s - perf_counter())
-            own, changes = held[number % len(held)], []
-            while len(changes) < EVENTS_PER_REPORT:
-                if len(own) > EVENTS_PER_REPORT:
-                    changes.append(("removed", own.popleft()))
-                else:
-                    own.append(new_keys(EVENT_PAGES))
-                    changes.append(("added", own[-1]))
-            await self.nodes[number % len(held)].report(changes)
+            own, keys = held[number % len(held)], new_keys(pages)
+            own.append(keys[: pages // 2])
+            evicted = ("removed", own.popleft()) if len(own) > 2 else ("added", keys[pages // 2 :])
+            await self.nodes[number % len(held)].report([evicted, ("added", own[-1])])
         sent = sum(node.events for node in self.nodes)
         behind, elapsed_s = sent - await asyncio.to_thread(applied, self.router), perf_counter() - started_s
-        return (int(seconds / every_s) * EVENT_PAGES * EVENTS_PER_REPORT - behind) / elapsed_s
+        return (int(seconds / every_s) * pages - behind) / elapsed_s
 
     def request(self, hashes):
         """Requests that are joined make one batch."""
@@ -274,7 +271,8 @@ def main():
     parser.add_argument("--prompt-pages", type=int, default=256)
     parser.add_argument("--queries", type=int, default=3100, help="a second")
     parser.add_argument("--events", type=int, default=205_000, help="pages a second")
-    parser.add_argument("--batch-ms", type=float, default=4, help="how long a stream collects queries")
+    parser.add_argument("--batch-ms", type=float, default=5, help="how long a stream collects queries")
+    parser.add_argument("--report-pages", type=int, default=512, help="page events in each message")
     parser.add_argument("--seconds", type=float, default=5)
     args = parser.parse_args()
     sys.setswitchinterval(0.0005)  # So that reading metrics does not delay the timing of answers.

@@ -13,7 +13,7 @@ Matches = dict[int, int]
 
 _BATCH_KEYS = 1024
 _SWEEP_SETS = 2048
-_SWEEP_BUCKETS = 2048
+_SWEEP_BUCKETS = 512
 _ONE = np.uint64(1)
 
 

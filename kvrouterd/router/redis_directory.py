@@ -167,7 +167,8 @@ class RedisDirectory:
                     pending, pending_keys = [[] for _ in range(_PARTITIONS)], 0
         # Also with no changes: this is how a heartbeat notices that a server was flushed.
         await self._write_pages(member, pending)
-        if not report.more_snapshot and self._inherited.pop(member, None):
+        if not report.more_snapshot and member in self._inherited:
+            del self._inherited[member]
             await self._write_record("renew", member)
             self.sweep_due.set()
 

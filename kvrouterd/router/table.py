@@ -1,8 +1,10 @@
 """A hash table from 64-bit keys to 32-bit values, in arrays. It works on batches, and grows in steps."""
 
 import contextlib
+import ctypes
 import mmap
 import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,9 @@ Values = NDArray[np.uint32]
 _SLOTS = 8
 _MAX_KEYS_PER_BUCKET = 5
 _FIRST_BUCKETS = 1 << 8
-_SPLIT_BUCKETS = 1 << 11
-_MAP_NORESERVE = 0x4000
+_SPLIT_BUCKETS = 1 << 10
+_HUGE_PAGE_BUCKETS = 1 << 15
+_MAP_NORESERVE, _MADV_POPULATE_WRITE = 0x4000, 23
 _NO_PLACE = -1
 # Times a word whose only 1 is in byte i, it has i as its top byte.
 _SLOT_NUMBERS = 0x0001020304050607
@@ -159,6 +162,16 @@ class Table:
         self._round, self._split = (2 * self._round, 0) if end == self._round else (self._round, end)
         self.size -= len(keys)
         self._insert(keys, values)
+        if not self.buckets % _HUGE_PAGE_BUCKETS:
+            ahead = slice(self.buckets + _HUGE_PAGE_BUCKETS, self.buckets + 2 * _HUGE_PAGE_BUCKETS)
+            threading.Thread(target=_fault_in, args=(self._key_rows[ahead], self._value_rows[ahead])).start()
+
+
+def _fault_in(*arrays: NDArray[Any]) -> None:
+    """The first touch of a huge page takes milliseconds. Through ctypes, that does not hold the GIL."""
+    for array in arrays:
+        address, size_bytes = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+        ctypes.CDLL(None).madvise(address, size_bytes, _MADV_POPULATE_WRITE)
 
 
 def _reserve(count: int, dtype: type[np.generic]) -> NDArray[Any]:
