@@ -41,6 +41,7 @@ class Client:
         tenant: str = "",
         shard: tuple[int, int] = (0, 1),
         domain: str = "target",
+        kv_format: str = "",
     ) -> Cache:
         """Names the tensors that hold an engine's KV.
 
@@ -48,6 +49,7 @@ class Client:
         tensor, or a tuple or dict of tensors, torch or numpy, with any strides, whose first axis is the slot.
         `groups` takes the place of `layers` where they differ in kind, or declare how ranks divide them.
         `shard` is this rank's (index, count). `domain` is "draft" for a speculative decoder's cache.
+        `kv_format` names whatever else decides the bytes and does not show in the tensors' shapes.
         """
         if not text("model", model):
             raise ValueError("model must not be empty")
@@ -55,9 +57,12 @@ class Client:
             raise ValueError(f"domain must be one of {DOMAINS}, not {domain!r}")
         if (layers is None) == (groups is None):
             raise ValueError("give either layers or groups")
+        names = {"model": model, "tenant": text("tenant", tenant), "domain": domain}
+        if text("kv_format", kv_format):
+            names["kv_format"] = kv_format
         layout = Layout(
             [Group(layers)] if layers is not None else groups or (),
-            {"model": model, "tenant": text("tenant", tenant), "domain": domain},
+            names,
             integer("page_tokens", page_tokens, minimum=1),
             *_check_shard(shard),
         )
