@@ -7,11 +7,12 @@ from kvrouterd_client._group import Group
 from kvrouterd_client._hashing import page_hashes
 from kvrouterd_client._results import LookupResult, Result, Status, TakeResult
 from kvrouterd_client._routing import Match, NodePrefix, Route, RouterClient
-from kvrouterd_client._transfer import Load, Store, Transfer
+from kvrouterd_client._transfer import Claim, Load, Store, Transfer
 from kvrouterd_client._version import __version__
 
 __all__ = [
     "Cache",
+    "Claim",
     "Client",
     "Footprint",
     "Group",

@@ -1,11 +1,12 @@
 """Checks of what callers pass. Misuse raises here, at once, and never from a transfer."""
 
+import json
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from kvrouterd_client._wire import MAX_TIMEOUT_S, Integers
+from kvrouterd_client._wire import MAX_HINT_BYTES, MAX_TIMEOUT_S, Integers
 
 
 def integer(name: str, value: Any, minimum: int) -> int:
@@ -34,6 +35,19 @@ def text(name: str, value: Any) -> str:
         raise ValueError(f"{name} must be a string, not {type(value).__name__}")
     value.encode()  # A lone surrogate raises a ValueError here, in place of inside gRPC.
     return value
+
+
+def hint_json(hint: Any) -> str:
+    """A hint comes from a request, so a bad one is no misuse: the node counts it and asks the router."""
+    if hint is None:
+        return ""
+    try:
+        encoded = (
+            hint.decode() if isinstance(hint, bytes) else hint if isinstance(hint, str) else json.dumps(hint)
+        )
+        return encoded if len(encoded.encode()) <= MAX_HINT_BYTES else "too long"
+    except (TypeError, ValueError, RecursionError):
+        return "not JSON"
 
 
 def seconds(name: str, value: Any) -> float:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from kvrouterd_client._arguments import check_slots, integer, integers, seconds, text
+from kvrouterd_client._arguments import check_slots, hint_json, integer, integers, seconds, text
 from kvrouterd_client._capacity import Footprint, footprint
+from kvrouterd_client._claiming import Claiming
+from kvrouterd_client._delivery import LoadOptions
 from kvrouterd_client._handoff import Offering, Taking, Withdrawing
 from kvrouterd_client._loading import Loading
 from kvrouterd_client._looking import Looking
@@ -14,7 +16,7 @@ from kvrouterd_client._operation import Operation, Outcome, Scope
 from kvrouterd_client._record import MAX_METADATA_BYTES, Record
 from kvrouterd_client._results import LookupResult, Result, Status, TakeResult
 from kvrouterd_client._storing import Storing
-from kvrouterd_client._transfer import Load, Store, Transfer
+from kvrouterd_client._transfer import Claim, Load, Store, Transfer
 from kvrouterd_client._wire import MAX_REQUEST_PAGES, Integers, check_hashes
 
 DEFAULT_TIMEOUT_S = 5.0
@@ -26,6 +28,8 @@ class Cache:
     `hashes` names consecutive pages of one prompt, and `slots` gives each page's index along the tensors'
     first axis. If the cache was registered with `groups`, `slots` has one such list for each group, and that
     of a windowed or snapshot group may leave out leading pages that it does not need.
+
+    `hint` is a `kv.fetch` hint in Dynamo's format, as a dict or JSON. Its source is asked before the router.
 
     Misuse raises ValueError or IndexError at once. Any other failure is a short result.
     """
@@ -50,15 +54,19 @@ class Cache:
         legs = self._layout.own_legs(hashes, self._slots(slots, tokens, written=False), tokens)
         return Store(Storing(self._scope, seconds("timeout", timeout), legs, tokens, bool(layerwise)))
 
-    def lookup(self, hashes: Sequence[bytes], timeout: float = DEFAULT_TIMEOUT_S) -> LookupResult:
+    def lookup(
+        self, hashes: Sequence[bytes], timeout: float = DEFAULT_TIMEOUT_S, *, hint: Any = None
+    ) -> LookupResult:
         """Finds the longest prefix that exists anywhere. It claims nothing, so a load may find less."""
-        return self.start_lookup(hashes, timeout).result()
+        return self.start_lookup(hashes, timeout, hint=hint).result()
 
     def start_lookup(
-        self, hashes: Sequence[bytes], timeout: float = DEFAULT_TIMEOUT_S
+        self, hashes: Sequence[bytes], timeout: float = DEFAULT_TIMEOUT_S, *, hint: Any = None
     ) -> Transfer[LookupResult]:
         """`lookup`, without blocking."""
-        return Transfer(Looking(self._scope, seconds("timeout", timeout), check_hashes(hashes)))
+        return Transfer(
+            Looking(self._scope, seconds("timeout", timeout), check_hashes(hashes), hint_json(hint))
+        )
 
     def load(
         self,
@@ -67,6 +75,8 @@ class Cache:
         timeout: float = DEFAULT_TIMEOUT_S,
         keep: bool | None = None,
         layerwise: bool = False,
+        *,
+        hint: Any = None,
     ) -> Load:
         """Fills the slots from this node and its peers. Slots past the result's `pages` are undefined.
 
@@ -77,7 +87,25 @@ class Cache:
             raise ValueError(f"keep must be True, False or None, not {keep!r}")
         hashes, keep = check_hashes(hashes), None if keep is None else bool(keep)
         slots = self._slots(slots, len(hashes) * self._layout.page_tokens, written=True)
-        return Load(Loading(self._scope, seconds("timeout", timeout), hashes, slots, keep, bool(layerwise)))
+        options = LoadOptions(keep, bool(layerwise), hint_json(hint), linger=keep is None)
+        return Load(Loading(self._scope, seconds("timeout", timeout), hashes, slots, options))
+
+    def claim(
+        self,
+        hashes: Sequence[bytes],
+        timeout: float = DEFAULT_TIMEOUT_S,
+        *,
+        hold: float = 30.0,
+        hint: Any = None,
+    ) -> Claim:
+        """Brings the pages to this node, checks them, and holds them until released or for `hold` seconds.
+
+        Meanwhile a load of them is a local hit, and `Claim.view` reads them in place.
+        """
+        if not seconds("hold", hold):
+            raise ValueError("hold must be more than 0 seconds")
+        options = LoadOptions(hint_json=hint_json(hint), hold_s=float(hold))
+        return Claim(Claiming(self._scope, seconds("timeout", timeout), check_hashes(hashes), options))
 
     def offer(
         self,

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -77,6 +78,11 @@ class Client:
     def report_load(self, requests: int) -> None:
         """Tells the routers how many requests the engine is busy with. It does not block."""
         self._connection.session().send_if_room(busy_requests=integer("requests", requests, minimum=0))
+
+    @property
+    def backpressure(self) -> bool:
+        """Whether the node has just shed a store to serve loads. Skip or defer stores while it is true."""
+        return time.monotonic() < self._connection.latest_session.backpressure_until_s
 
     def close(self) -> None:
         """Cancels what is in flight. On return, nothing touches the tensors. Later operations miss."""

@@ -29,6 +29,10 @@ class Connection:
         self._closed = self._warned = False
         self._session = Session(socket_path, self._log_change)
 
+    @property
+    def latest_session(self) -> Session:
+        return self._session
+
     def session(self) -> Session:
         if os.getpid() != self._process_id:
             raise ValueError("this client was made before a fork: make a new one in the child process")

@@ -1,6 +1,8 @@
 """One leg of a load: checks each chunk in the pool, copies it into the slots, and releases it."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from kvrouterd_client._copying import steps
@@ -15,47 +17,56 @@ from kvrouterd_client._wire import join_hashes, unpack_digests, unpack_integers
 _MAX_ATTEMPTS = 4
 
 
+@dataclass(frozen=True)
+class LoadOptions:
+    keep: bool | None = None
+    layerwise: bool = False
+    hint_json: str = ""
+    # Whether ranks that share a shard, and seldom ask at the same instant, should find it still here.
+    linger: bool = False
+    # If not 0, the pages are checked where they lie, and stay claimed for this long.
+    hold_s: float = 0.0
+
+
 class Delivery:
     """One leg's progress. A band is settled once its count of valid pages can no longer change."""
 
     def __init__(
-        self,
-        load: Operation[Any],
-        leg: Leg,
-        keep: bool | None,
-        layerwise: bool,
-        linger: bool,
-        on_progress: Callable[[], None],
+        self, load: Operation[Any], leg: Leg, options: LoadOptions, on_progress: Callable[[], None]
     ) -> None:
         self.leg = leg
         self.valid_pages = [0] * len(leg.spec.band_bytes)
         self.settled_bands = 0
         self.outcome: tuple[Status, str] | None = None
         self._load, self._on_progress = load, on_progress
-        self._keep, self._layerwise, self._linger = keep, layerwise, linger
+        self._options = options
+        # Of a claim: the chunks that it holds.
+        self.chunks: list[engine_pb2.Chunk] = []
         self._operation_id: int | None = None
         self._attempts = self._first_page = 0
         self._bad_copies: list[tuple[int, int]] = []
         self._corrupt_page: int | None = None
 
     def ask(self) -> None:
-        load = self._load
+        load, options = self._load, self._options
         self._attempts += 1
         self._first_page = self.valid_pages[-1]
         request = engine_pb2.Load(
             shelf=load.session.shelf(self.leg.spec),
             hashes=join_hashes(self.leg.hashes[self._first_page :]),
             timeout_ms=load.remaining_ms,
-            layerwise=self._layerwise,
-            linger=self._linger,
+            layerwise=options.layerwise,
+            linger=options.linger and self.leg.spec.shard.ranks < load.layout.ranks,
+            hint_json=options.hint_json,
+            hold_ms=math.ceil(1000 * options.hold_s),
             avoid=[
                 engine_pb2.Copy(source=source, page=page - self._first_page)
                 for source, page in self._bad_copies
                 if page >= self._first_page
             ],
         )
-        if self._keep is not None:
-            request.keep = self._keep
+        if options.keep is not None:
+            request.keep = options.keep
         self._operation_id = load.listen(self._on_event)
         load.session.send(self._operation_id, load=request)
 
@@ -71,12 +82,19 @@ class Delivery:
             )
         elif status is Status.OK:
             status, detail = Status.MISS, f"an earlier band lacked page {self.valid_pages[-1]}"
-        self._close_attempt(Status.MISS if status is Status.CORRUPT else status)
         self.outcome = status, detail
+        if not self.chunks:
+            self.let_go()
         self.settled_bands = len(self.valid_pages)
         self._on_progress()
 
+    def let_go(self) -> None:
+        assert self.outcome
+        self._close_attempt(Status.MISS if self.outcome[0] is Status.CORRUPT else self.outcome[0])
+
     def _on_event(self, event: engine_pb2.Event) -> None:
+        if self.outcome:
+            return
         if event.HasField("end"):
             self.finish(status_from_wire(event.end.status), event.end.detail)
         else:
@@ -103,13 +121,16 @@ class Delivery:
                 self._corrupt_page = intact_stop
                 self._bad_copies.append((chunk.source, intact_stop))
                 return self._try_again(Status.CORRUPT, "")
+            if self._options.hold_s:
+                self.chunks.append(chunk)
             if self.valid_pages[-1] == len(self.leg.hashes):
                 return self.finish(Status.OK, "")
             if stop == limit:
                 self.settled_bands = band + chunk.bands
                 self._on_progress()
-        assert self._operation_id
-        return session.send(self._operation_id, release=engine_pb2.Release())
+        if self._operation_id and not self._options.hold_s:
+            session.send(self._operation_id, release=engine_pb2.Release())
+        return None
 
     def _copy(self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int) -> int:
         """Copies the leg's pages from `start` to `stop`, and returns how many leading ones were intact."""
@@ -131,7 +152,7 @@ class Delivery:
                         page for page in range(first, last) if found[page - first] != expected[page]
                     )
                     rows = rows[: last - first]
-                if last > first:
+                if last > first and not self._options.hold_s:
                     leg.plan.scatter(band, rows, slots[first:last])
             if intact_pages == last:
                 break
@@ -139,6 +160,8 @@ class Delivery:
 
     def _try_again(self, status: Status, detail: str) -> None:
         self._close_attempt(status)
+        if self._options.hold_s:  # Its claims went with the attempt.
+            self.valid_pages, self.settled_bands, self.chunks = [0] * len(self.valid_pages), 0, []
         if self._attempts < _MAX_ATTEMPTS:
             self.ask()
         else:

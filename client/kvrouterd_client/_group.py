@@ -10,8 +10,10 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate, groupby
 from typing import Any
 
+import numpy as np
+
 from kvrouterd_client._arguments import integer
-from kvrouterd_client._tensors import Tensor, adopt
+from kvrouterd_client._tensors import Tensor, adopt, typed
 
 # A small first band lets the forward start early. The others are larger, since each costs a message a page.
 _BAND_END_EIGHTHS = (1, 3, 6, 8)
@@ -46,6 +48,11 @@ class GroupLayout:
         self.replicated = bool(group.replicated)
         self.layers = {
             number: _adopt_layer(number, layer, group.head_axis)
+            for number, layer in _numbered(group.layers, first_layer)
+        }
+        self._head_axis = group.head_axis
+        self._containers = {
+            number: dict if isinstance(layer, Mapping) else tuple if isinstance(layer, list | tuple) else None
             for number, layer in _numbered(group.layers, first_layer)
         }
         self.slots = _common(
@@ -87,6 +94,22 @@ class GroupLayout:
         """The first page needed to go on after `tokens` tokens, which may be an array."""
         needed_tokens = 1 if self.snapshot else self.window_tokens - 1 if self.window_tokens else tokens
         return (tokens > needed_tokens) * ((tokens - needed_tokens) // page_tokens)
+
+    def layer_in(self, pages: Any, layer: int, index: int | slice) -> Any:
+        """Views rows of page bytes as one layer's tensors, in the form in which they were registered."""
+        earlier = (parts for number, parts in self.layers.items() if number < layer)
+        start, views = sum(part.page_bytes for parts in earlier for part in parts.values()), {}
+        for name, part in self.layers[layer].items():
+            view = typed(pages[:, start : start + part.page_bytes], part.native_dtype, part.page_shape)
+            if self._head_axis:
+                view = (
+                    np.moveaxis(view, 1, self._head_axis)
+                    if isinstance(view, np.ndarray)
+                    else view.movedim(1, self._head_axis)
+                )
+            views[name], start = view[index], start + part.page_bytes
+        container = self._containers[layer]
+        return views if container is dict else tuple(views.values()) if container else views[0]
 
     def bands_begun_by(self, layer: int) -> int:
         return bisect_right(self.bands, layer, key=lambda band: band[0])

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from kvrouterd_client._delivery import LoadOptions
 from kvrouterd_client._identity import Shard, difference, whole_pages
 from kvrouterd_client._layout import Leg
 from kvrouterd_client._loading import Deliveries
@@ -140,7 +141,9 @@ class Taking(Operation[TakeResult]):
         self._deliver([page.leg for page in self._record_pages])
 
     def _deliver(self, legs: list[Leg]) -> None:
-        self._deliveries = Deliveries(self, legs, False, False, bool(self._records), self._on_progress)
+        self._deliveries = Deliveries(
+            self, legs, LoadOptions(keep=False, linger=bool(self._records)), self._on_progress
+        )
         self._deliveries.ask()
 
     def _on_progress(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kvrouterd_client._arguments import check_layer
-from kvrouterd_client._delivery import Delivery
+from kvrouterd_client._delivery import Delivery, LoadOptions
 from kvrouterd_client._layout import Leg
 from kvrouterd_client._looking import Survey
 from kvrouterd_client._operation import Operation, Scope
@@ -20,23 +20,10 @@ class Deliveries:
         self,
         operation: Operation[Any],
         legs: list[Leg],
-        keep: bool | None,
-        layerwise: bool,
-        linger: bool,
+        options: LoadOptions,
         on_progress: Callable[[], None],
     ) -> None:
-        # Ranks that share a shard seldom ask at the same instant.
-        self.each = [
-            Delivery(
-                operation,
-                leg,
-                keep,
-                layerwise,
-                linger and leg.spec.shard.ranks < operation.layout.ranks,
-                on_progress,
-            )
-            for leg in legs
-        ]
+        self.each = [Delivery(operation, leg, options, on_progress) for leg in legs]
 
     def ask(self) -> None:
         for delivery in self.each:
@@ -74,11 +61,10 @@ class Loading(Operation[Result]):
         timeout_s: float,
         hashes: list[bytes],
         slots: Sequence[Integers],
-        keep: bool | None,
-        layerwise: bool,
+        options: LoadOptions,
     ) -> None:
         super().__init__(scope, timeout_s)
-        self._hashes, self._slots, self._keep, self._layerwise = hashes, slots, keep, layerwise
+        self._hashes, self._slots, self._options = hashes, slots, options
         self._deliveries: Deliveries | None = None
         # The prefix that the legs cover, and the outcome if they all arrive.
         self._tokens = 0
@@ -93,7 +79,7 @@ class Loading(Operation[Result]):
 
     def _begin(self) -> None:
         if self.layout.needs_survey:
-            survey = Survey(self, self.layout, self._hashes)
+            survey = Survey(self, self.layout, self._hashes, self._options.hint_json)
             survey.ask(lambda: self._choose_prefix(survey))
         else:
             tokens = len(self._hashes) * self.layout.page_tokens
@@ -112,9 +98,7 @@ class Loading(Operation[Result]):
 
     def _deliver(self, tokens: int, legs: list[Leg]) -> None:
         self._tokens = tokens
-        self._deliveries = Deliveries(
-            self, legs, self._keep, self._layerwise, self._keep is None, self._on_progress
-        )
+        self._deliveries = Deliveries(self, legs, self._options, self._on_progress)
         self._deliveries.ask()
         if not legs:
             self._on_progress()

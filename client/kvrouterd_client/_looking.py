@@ -16,7 +16,10 @@ from kvrouterd_client._wire import Flags, join_hashes
 class Survey:
     """One Lookup command, as a stage of any operation. `on_answer` runs once the fields are set."""
 
-    def __init__(self, operation: Operation[Any], layout: Layout, hashes: list[bytes]) -> None:
+    def __init__(
+        self, operation: Operation[Any], layout: Layout, hashes: list[bytes], hint_json: str = ""
+    ) -> None:
+        self._hint_json = hint_json
         self.present: dict[Shard, Flags] = {}
         self._operation, self._layout, self._hashes = operation, layout, hashes
         self._answer = engine_pb2.Coverage()
@@ -41,6 +44,7 @@ class Survey:
             timeout_ms=operation.remaining_ms,
             first_pages=layout.first_pages(len(self._hashes) * layout.page_tokens),
             wait=wait,
+            hint_json=self._hint_json,
         )
         operation_id = operation.listen(on_event)
         self._waiting_id = operation_id if wait else None
@@ -67,9 +71,9 @@ class Survey:
 
 
 class Looking(Operation[LookupResult]):
-    def __init__(self, scope: Scope, timeout_s: float, hashes: list[bytes]) -> None:
+    def __init__(self, scope: Scope, timeout_s: float, hashes: list[bytes], hint_json: str) -> None:
         super().__init__(scope, timeout_s)
-        self._survey = Survey(self, scope.layout, hashes)
+        self._survey = Survey(self, scope.layout, hashes, hint_json)
         self._prefixes: Sequence[int] = ()
 
     def _begin(self) -> None:

@@ -41,6 +41,7 @@ class Session:
         self.failure: str | None = None
         # Set once the pool is mapped and faulted in, or the session has failed.
         self.settled = threading.Event()
+        self.backpressure_until_s = 0.0
         self._socket_path, self._on_change = socket_path, on_change
         self._pool: MappedPool | None = None
         self._call: Any = None

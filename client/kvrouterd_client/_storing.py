@@ -1,5 +1,6 @@
 """A store in the client: copies slots into reserved space, checksums the copies, and seals them."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,8 @@ class Deposit:
 
     def _on_event(self, event: engine_pb2.Event) -> None:
         if event.HasField("end"):
+            if event.end.backpressure_ms:
+                self._store.session.backpressure_until_s = time.monotonic() + event.end.backpressure_ms / 1000
             self.held_pages = max(self.held_pages, event.end.pages)
             self.outcome = status_from_wire(event.end.status), event.end.detail
             self._on_end()

@@ -17,6 +17,8 @@ class Tensor:
 
     raw: Any
     dtype: str
+    # The engine's own dtype object, numpy's or torch's.
+    native_dtype: Any
 
     @property
     def on_host(self) -> bool:
@@ -46,6 +48,13 @@ class Tensor:
         )
 
 
+def typed(rows: Any, native_dtype: Any, page_shape: tuple[int, ...]) -> Any:
+    """Views rows of bytes as a tensor of the engine's kind, [row, *page_shape]."""
+    if isinstance(rows, np.ndarray) and not isinstance(native_dtype, np.dtype):
+        rows = sys.modules["torch"].from_numpy(rows)
+    return rows.view(native_dtype).reshape(len(rows), *page_shape)
+
+
 def is_host_memory(tensor: Any) -> bool:
     return bool(tensor.device.type == "cpu")
 
@@ -56,14 +65,16 @@ def adopt(name: str, tensor: Any) -> Tensor:
         if tensor.dtype.hasobject:
             raise ValueError(f"{name} holds Python objects, not numbers")
         word = f"i{tensor.itemsize}" if tensor.itemsize in (1, 2, 4, 8) else f"V{tensor.itemsize}"
-        adopted = Tensor(np.asarray(tensor).view(word), str(tensor.dtype))
+        adopted = Tensor(np.asarray(tensor).view(word), str(tensor.dtype), tensor.dtype)
     elif torch and isinstance(tensor, torch.Tensor):
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_meta:
             raise ValueError(f"{name} must be a dense tensor with memory of its own")
         words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
         raw = tensor.detach().view(words[tensor.itemsize])
         adopted = Tensor(
-            raw.numpy() if is_host_memory(tensor) else raw, str(tensor.dtype).removeprefix("torch.")
+            raw.numpy() if is_host_memory(tensor) else raw,
+            str(tensor.dtype).removeprefix("torch."),
+            tensor.dtype,
         )
     else:
         raise ValueError(f"{name} must be a torch tensor or a numpy array, not {type(tensor).__name__}")

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Generator
 from typing import Any, Generic
 
+from kvrouterd_client._claiming import Claiming
 from kvrouterd_client._loading import Loading
 from kvrouterd_client._operation import Operation, Outcome
 from kvrouterd_client._results import Result, Status
@@ -53,3 +54,26 @@ class Store(Transfer[Result]):
     def layer_ready(self, layer: int) -> None:
         """For a layer-wise store: this layer and all before it are final. It does not block."""
         self._operation.layer_ready(layer)
+
+
+class Claim(Transfer[Result]):
+    """The result counts the leading pages that are on this node, checked and held."""
+
+    _operation: Claiming
+
+    def view(self, page: int, layer: int) -> Any:
+        """One layer of one page, in place: the layer's tensors as registered, without their slot axis.
+
+        It waits for the result. Never write to them, and trust what was read only if `release` returns True.
+        """
+        return self._operation.view(page, layer)
+
+    def release(self) -> bool:
+        """Lets the pages go. Returns whether they were held until now."""
+        return self._operation.release()
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

@@ -19,6 +19,7 @@ DOMAINS = ("target", "draft")
 MAX_REQUEST_PAGES = 1 << 18
 MAX_SHARDS = 1024
 MAX_IDENTITY_BYTES = 1 << 16
+MAX_HINT_BYTES = 2 << 20
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_TIMEOUT_S = 3600
 # Operations that one client may have in flight.

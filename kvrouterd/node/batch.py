@@ -1,26 +1,11 @@
 """Consecutive pages that loads hold together: found here, or on their way from an owner."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
 
+from kvrouterd.node.holder import Holder
 from kvrouterd.node.owner_link import OwnerLink
 from kvrouterd.store.shelf import Shelf
 from kvrouterd_client._wire import Integers
-
-
-class Holder(Protocol):
-    """A load, as the fetcher sees it."""
-
-    # Transient pages that were left in the pool because this load has yet to reach them.
-    inherited: list[tuple[Shelf, list[bytes]]]
-
-    @property
-    def promised_bytes(self) -> int:
-        """Free space that it has yet to take, for pages that it will keep."""
-
-    def wake(self) -> None: ...
-
-    def will_need(self, shelf: Shelf, page_hash: bytes) -> bool: ...
 
 
 @dataclass(eq=False)

@@ -69,7 +69,9 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             engine = stack.enter_context(closing(EngineCache(node, settings.engine_events)))
         fetcher = Fetcher(node, settings.span_gaps)
         node.metrics.watch_peers(fetcher.transports)
-        engines = EngineService(node, fetcher, Locator(routers, identity), settings.verify_checksums)
+        engines = EngineService(
+            node, fetcher, Locator(routers, identity, node.metrics), settings.verify_checksums
+        )
         for part in (
             background_tasks(),
             grpc_server(settings.listen, "PeerService", add_peer_service, PeerService(node)),

@@ -7,8 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from kvrouterd.node.batch import Batch, Holder
+from kvrouterd.node.batch import Batch
 from kvrouterd.node.context import NodeContext
+from kvrouterd.node.holder import Holder
 from kvrouterd.node.locator import Owner
 from kvrouterd.node.owner_link import OwnerLink, Request
 from kvrouterd.store.shelf import ABSENT, Shelf
@@ -28,7 +29,6 @@ _LINGER_S = 5.0
 
 class Fetcher:
     def __init__(self, node: NodeContext, span_gaps: bool) -> None:
-        self.loads: set[Holder] = set()
         self._node, self._span_gaps = node, span_gaps
         self._links: dict[int, OwnerLink] = {}
         self._failed_at_s: dict[int, float] = {}
@@ -101,7 +101,7 @@ class Fetcher:
         """Frees those of the pages that are transient and unclaimed, unless a load is about to need them."""
         store = self._node.store
         if store.transient_bytes <= _LINGER_SHARE * store.capacity_bytes:
-            for load in self.loads:
+            for load in self._node.loads:
                 if load.will_need(shelf, hashes[0]) or load.will_need(shelf, hashes[-1]):
                     load.inherited.append((shelf, hashes))
                     return

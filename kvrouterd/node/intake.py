@@ -10,6 +10,7 @@ from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._wire import leading_true, pack, unpack_digests
 
+_BACKPRESSURE_MS = 500
 _ON_OFFER = "a request with this id is on offer already"
 
 
@@ -36,7 +37,10 @@ class Intake:
         store.keep(self._claimed[0])
         store.order.touch(self._claimed[0], self._use, np.flatnonzero(self._held))
         missing = np.flatnonzero(~self._held)
-        self._unsealed = store.reserve(shelf, len(missing))
+        # Loads come first: they have a request waiting on them.
+        room_pages = 0 if node.room else node.spare_pages(shelf) if node.loads else len(missing)
+        self._unsealed = store.reserve(shelf, min(len(missing), room_pages))
+        self._shed = len(self._unsealed) < len(missing) and bool(node.loads)
         self._positions = missing[: len(self._unsealed)]
         self._lost_a_race = self._lapsed = False
         self._timer = asyncio.get_running_loop().call_later(lapse_s, self.lapse)
@@ -87,7 +91,9 @@ class Intake:
 
     def close(self, status: common_pb2.Status) -> engine_pb2.End:
         """Ends every claim. The client must no longer be able to write."""
-        end = engine_pb2.End(status=status, pages=leading_true(self._held))
+        end = engine_pb2.End(
+            status=status, pages=leading_true(self._held), backpressure_ms=self._shed * _BACKPRESSURE_MS
+        )
         if status == common_pb2.STATUS_OK and self._lapsed:
             end.status, end.detail = common_pb2.STATUS_TIMEOUT, "finished long after its deadline"
         elif status == common_pb2.STATUS_OK and self.may_be_written:

@@ -81,7 +81,7 @@ class Load:
         self._hashes = split_hashes(request.hashes)
         self._started_s, self._timeout_s = time.monotonic(), request.timeout_ms / 1000
         self._keep = request.keep if request.HasField("keep") else None
-        self._linger = request.linger
+        self._linger, self._hint_json, self._is_claim = request.linger, request.hint_json, request.hold_ms > 0
         self._passes = shelf.bands if request.layerwise else 1
         self._owners = OwnerChoice(fetcher.is_suspect)
         self._bad_copies = list(request.avoid)
@@ -95,10 +95,9 @@ class Load:
         self._assembly: Assembly | None = None
         self._difference = ""
         self._changed = asyncio.Event()
-        # At most a quarter of the pool, so that streaming through it evicts little.
-        self._window_bytes = min(_WINDOW_PIECES * _PIECE_BYTES, node.store.capacity_bytes // 4)
+        self._window_bytes = node.window_bytes
         self._local_rows = self._protect_local_pages()
-        fetcher.loads.add(self)
+        node.loads.add(self)
         self._task = spawn(self._run())
 
     def wake(self) -> None:
@@ -124,15 +123,17 @@ class Load:
         self.wake()
 
     def report_corrupt(self, page: int) -> None:
-        if self._lent and 0 <= (index := page - (piece := self._lent[0]).first_page) < piece.pages:
-            self._fetcher.report_corrupt(piece.batch, piece.first_index + index)
-            if self._assembly:
-                self._assembly.discard(page)
+        for piece in self._lent:
+            if 0 <= (index := page - piece.first_page) < piece.pages:
+                self._fetcher.report_corrupt(piece.batch, piece.first_index + index)
+                if self._assembly:
+                    self._assembly.discard(page)
+                return
 
     def close(self, status: int) -> None:
         """Ends every claim. The client must have finished reading, or been told that its claims lapsed."""
         self._task.cancel()
-        self._fetcher.loads.discard(self)
+        self._node.loads.discard(self)
         self._node.room.leave(self._changed)
         self._node.release(self._local_rows)
         self._let_go(self._ahead)
@@ -166,17 +167,14 @@ class Load:
             return rows[:0]
         rows = rows[positions]
         store.order.touch(rows, self._use, positions)
-        claimed: Integers = rows[store.table.state[rows] == State.KEPT][: self._spare_pages()]
+        claimed: Integers = rows[store.table.state[rows] == State.KEPT][
+            : 0 if self._is_claim else self._spare_pages()
+        ]
         store.claim(claimed)
         return claimed
 
     def _spare_pages(self) -> int:
-        """How many more pages could be claimed, with room left for a window."""
-        store, page_bytes = self._node.store, self._shelf.page_bytes
-        return max(
-            0,
-            (store.capacity_bytes - store.claimed_bytes - max(self._window_bytes, page_bytes)) // page_bytes,
-        )
+        return self._node.spare_pages(self._shelf)
 
     async def _run(self) -> None:
         try:
@@ -212,7 +210,7 @@ class Load:
                     status,
                     self._owners.failure or self._difference or f"no node holds page {self._next_page}",
                 )
-            elif self._lent:
+            elif self._lent and not self._is_claim:
                 await self._changed.wait()
             else:
                 await self._wait_for_room()
@@ -222,11 +220,13 @@ class Load:
             self._next_band, self._next_page = self._next_band + 1, 0
         if self._next_band >= self._passes or not self._end.pages:
             return _Obstacle.NONE_LEFT
-        if len(self._ahead) + len(self._lent) >= _WINDOW_PIECES:
+        if len(self._ahead) + (0 if self._is_claim else len(self._lent)) >= _WINDOW_PIECES:
             return _Obstacle.WINDOW_FULL
         fetcher, page = self._fetcher, self._next_page
         shelf, piece_bytes = self._next_shelf, min(self._piece_bytes, self._window_bytes // _WINDOW_PIECES)
         pages = min(max(1, piece_bytes // shelf.page_bytes), MAX_PULL_PAGES, self._end.pages - page)
+        if self._is_claim and not (pages := min(pages, self._spare_pages())):
+            return _Obstacle.NO_ROOM
         hashes = self._hashes[page : page + pages]
         batch: Batch | None
         if hashes[0] in self._shelf.row_by_hash:
@@ -237,7 +237,7 @@ class Load:
             if not self._owners.located:
                 return _Obstacle.OWNERS_UNKNOWN
             if not (owner := self._owners.best(page)):
-                return _Obstacle.NO_OWNER
+                return _Obstacle.OWNERS_UNKNOWN if self._owners.partial else _Obstacle.NO_OWNER
             if not self._node.room.is_next(self._changed):
                 return _Obstacle.NO_ROOM
             wanted = leading_true(owner.holds[page : page + pages] & (self._shelf.find(hashes) == ABSENT))
@@ -312,7 +312,7 @@ class Load:
         if self._keep is None:
             # Bands pass through the pool beside the pages that they are assembled into.
             passing_bytes = min(self._window_bytes, self._missing_bytes) if self._passes > 1 else 0
-            promised_bytes = sum(load.promised_bytes for load in self._fetcher.loads)
+            promised_bytes = sum(load.promised_bytes for load in self._node.loads)
             self._keep = self._missing_bytes + passing_bytes + promised_bytes <= self._node.store.free_bytes
         if self._keep and self._passes > 1 and not self._assembly:
             self._assembly = Assembly(self._node, self._shelf, self._hashes, self._use, self._spare_pages())
@@ -320,9 +320,12 @@ class Load:
 
     async def _locate(self) -> None:
         spec = self._shelf.spec
-        located = await self._locator.locate(spec, self._hashes, self._remaining_s)
+        hint_json, self._hint_json = self._hint_json, ""
+        located = await self._locator.locate(spec, self._hashes, self._remaining_s, hint_json)
         self._owners.failure = located.failure or self._owners.failure
-        self._owners.found([owner for owner in located.owners if owner.shard == spec.shard])
+        self._owners.found(
+            [owner for owner in located.owners if owner.shard == spec.shard], located.hinted is not None
+        )
         for copy in self._bad_copies:
             self._owners.lacks(copy.source, copy.page)
         if not self._owners.best(self._next_page) and not self._next_page:

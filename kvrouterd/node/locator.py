@@ -1,34 +1,36 @@
-"""Asks the router who holds pages."""
+"""Finds who holds pages: from the router, or from the source that a hint names."""
 
 import asyncio
+import logging
 import random
-from collections import deque
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
+from kvrouterd.node.hints import parse_hint
+from kvrouterd.node.metrics import NodeMetrics
+from kvrouterd.node.query_stream import QueryStream
 from kvrouterd.node.routers import Routers
 from kvrouterd.serving.address import Address
-from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.locality import distance
 from kvrouterd.serving.streams import (
-    STREAM_ERRORS,
-    Outbox,
     StreamError,
     describe,
-    open_channel,
-    read,
-    until_first_ends,
 )
-from kvrouterd_client._identity import Shard, ShelfSpec
-from kvrouterd_client._proto import router_pb2, router_pb2_grpc
-from kvrouterd_client._wire import Flags, pack
+from kvrouterd_client._identity import Shard, ShelfSpec, any_of
+from kvrouterd_client._proto import peer_pb2, peer_pb2_grpc, router_pb2, router_pb2_grpc
+from kvrouterd_client._wire import Flags, join_hashes, pack
+
+log = logging.getLogger(__name__)
 
 # A router that takes longer is treated as gone, and its stream is replaced.
 _PATIENCE_S = 1.0
-_MAX_QUERIES = 4096
+# A hint saves a fraction of a millisecond, so its source gets less time, and none for a while if it fails.
+_HINT_PATIENCE_S = 0.2
+_HINT_RETRY_S = 5.0
+_MAX_HINT_SOURCES = 256
 
 
 @dataclass(eq=False)
@@ -49,18 +51,28 @@ class Located:
     failure: str = ""
     # The identity of another namespace of the model that has the pages.
     rival: Mapping[str, str] | None = None
+    # Set if only a hint's source was asked: the pages that the hint named.
+    hinted: Flags | None = None
 
 
 class Locator:
     """Stays with one router until it fails, and then tries the others within the same call."""
 
-    def __init__(self, routers: Routers, own: router_pb2.Node) -> None:
-        self._routers, self._own = routers, own
-        self._streams: dict[Address, _QueryStream] = {}
+    def __init__(self, routers: Routers, own: router_pb2.Node, metrics: NodeMetrics) -> None:
+        self._routers, self._own, self._metrics = routers, own, metrics
+        self._streams: dict[Address, QueryStream] = {}
+        # Each with the time before which it is not opened again. The least recently used comes first.
+        self._hint_streams: dict[Address, tuple[QueryStream, float]] = {}
         self._order: list[Address] = []
 
-    async def locate(self, spec: ShelfSpec, hashes: list[bytes], timeout_s: float) -> Located:
+    async def locate(
+        self, spec: ShelfSpec, hashes: list[bytes], timeout_s: float, hint_json: str = ""
+    ) -> Located:
         """The holders of any shard of `spec`'s namespace. Leaves part of `timeout_s` for a local answer."""
+        if hint_json:
+            if followed := await self._follow(hint_json, spec, hashes, min(timeout_s / 4, _HINT_PATIENCE_S)):
+                return followed
+            timeout_s *= 3 / 4
         if not self._routers.given:
             return Located()
         routers = self._in_order()
@@ -78,6 +90,53 @@ class Locator:
                 self._order.append(router)
         return located
 
+    async def _follow(
+        self, hint_json: str, spec: ShelfSpec, hashes: list[bytes], wait_s: float
+    ) -> Located | None:
+        try:
+            hint = parse_hint(hint_json, hashes)
+            if Address.parse(self._own.address).is_loopback and not hint.source.is_loopback:
+                raise ValueError(f"{hint.source} is beyond loopback, and this node is not")
+        except ValueError as error:
+            log.debug("ignored a hint: %s", error)
+            self._metrics.hints["malformed"].inc()
+            return None
+        owners: list[Owner] = []
+        if hint.pages.any():
+            query = peer_pb2.SurveyQuery(namespace=spec.namespace, hashes=join_hashes(hashes))
+            stream = self._hint_stream(hint.source)
+            try:
+                async with asyncio.timeout(wait_s):
+                    owners = self._owners(await stream.ask(query), len(hashes))
+            except (TimeoutError, StreamError, ValueError) as error:
+                log.debug("a hint's source %s did not answer: %s", hint.source, describe(error))
+                stream.fail("it did not answer")
+        for owner in owners:
+            owner.address = str(hint.source)
+        if not owners or (hint.pages & ~any_of((owner.holds for owner in owners), len(hashes))).any():
+            self._metrics.hints["stale"].inc()
+            return None
+        self._metrics.hints["followed"].inc()
+        return Located(owners, hinted=hint.pages)
+
+    def _hint_stream(self, source: Address) -> QueryStream:
+        entry = self._hint_streams.pop(source, None)
+        if not entry or (entry[0].failure and time.monotonic() > entry[1]):
+            stream = QueryStream(
+                source,
+                lambda channel: peer_pb2_grpc.PeerServiceStub(channel).Survey(),
+                peer_pb2.SurveyRequest,
+            )
+            entry = stream, time.monotonic() + _HINT_RETRY_S
+        self._hint_streams[source] = entry
+        if len(self._hint_streams) > _MAX_HINT_SOURCES:
+            self._hint_streams.pop(next(iter(self._hint_streams)))[0].fail("it is no longer hinted")
+        return entry[0]
+
+    def _owners(self, answer: router_pb2.Holdings, pages: int) -> list[Owner]:
+        others = (holding for holding in answer.holdings if holding.node.incarnation != self._own.incarnation)
+        return [_owner(holding, pages, distance(self._own, holding.node)) for holding in others]
+
     def _in_order(self) -> list[Address]:
         if (known := self._routers.addresses) != set(self._order):
             # Shuffled, so that a fleet's nodes spread over the replicas.
@@ -91,18 +150,17 @@ class Locator:
     ) -> tuple[Located, bool]:
         """Also returns whether the answer is one that another router would not improve on."""
         if router not in self._streams or self._streams[router].failure:
-            self._streams[router] = _QueryStream(router)
+            self._streams[router] = QueryStream(
+                router,
+                lambda channel: router_pb2_grpc.RouterServiceStub(channel).Locate(),
+                router_pb2.LocateRequest,
+            )
         stream, wait_s = self._streams[router], min(timeout_s, _PATIENCE_S)
         try:
             async with asyncio.timeout(wait_s):
                 answer = await stream.ask(query)
-            others = (
-                holding for holding in answer.holdings if holding.node.incarnation != self._own.incarnation
-            )
-            owners = [_owner(holding, pages, distance(self._own, holding.node)) for holding in others]
-            return Located(
-                owners, rival=answer.rival.fields if answer.HasField("rival") else None
-            ), not stream.warming_up
+            rival = answer.rival.fields if answer.HasField("rival") else None
+            return Located(self._owners(answer, pages), rival=rival), not stream.warming_up
         except TimeoutError:
             cause = f"no answer in {wait_s:.3g} s"
             if wait_s == _PATIENCE_S:
@@ -124,49 +182,3 @@ def _owner(holding: router_pb2.Holding, pages: int, steps: int) -> Owner:
     return Owner(
         holding.node.incarnation, holding.node.address, Shard.from_message(holding.shard), holds, steps
     )
-
-
-class _QueryStream:
-    def __init__(self, router: Address) -> None:
-        self.failure: str | None = None
-        self.warming_up = False
-        self._outbox: Outbox[router_pb2.Query] = Outbox(_MAX_QUERIES)
-        self._waiting: deque[asyncio.Future[router_pb2.Holdings]] = deque()
-        self._task = spawn(self._run(router))
-
-    def ask(self, query: router_pb2.Query) -> asyncio.Future[router_pb2.Holdings]:
-        if len(self._waiting) >= _MAX_QUERIES:
-            self.fail(f"{_MAX_QUERIES} queries are unanswered")
-        if self.failure:
-            raise StreamError(self.failure)
-        self._waiting.append(asyncio.get_running_loop().create_future())
-        self._outbox.put(query)
-        return self._waiting[-1]
-
-    def fail(self, cause: str) -> None:
-        self.failure = cause
-        self._task.cancel()
-        while self._waiting:
-            if not (future := self._waiting.popleft()).done():
-                future.set_exception(StreamError(cause))
-
-    async def _run(self, router: Address) -> None:
-        async with open_channel(router) as channel:
-            call = router_pb2_grpc.RouterServiceStub(channel).Locate()
-            try:
-                await until_first_ends(
-                    self._read_answers(call),
-                    self._outbox.pump(lambda queries: call.write(router_pb2.LocateRequest(queries=queries))),
-                )
-            except STREAM_ERRORS as error:
-                self.fail(describe(error))
-
-    async def _read_answers(self, call: Any) -> None:
-        while True:
-            response = await read(call)
-            self.warming_up = response.warming_up
-            for answer in response.answers:
-                if not self._waiting:
-                    raise StreamError("an answer came without a query")
-                if not (future := self._waiting.popleft()).done():
-                    future.set_result(answer)

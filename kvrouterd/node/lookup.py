@@ -22,11 +22,12 @@ async def look_up(
     hashes: list[bytes],
     timeout_s: float,
     wait: bool,
+    hint_json: str,
 ) -> engine_pb2.Coverage:
     started_s = time.monotonic()
     while True:
         answer, status = await _survey(
-            node, locator, first_pages, hashes, started_s + timeout_s - time.monotonic()
+            node, locator, first_pages, hashes, started_s + timeout_s - time.monotonic(), hint_json
         )
         waited_s = time.monotonic() - started_s
         if not wait or status == common_pb2.STATUS_OK or waited_s + 2 * _MAX_RETRY_S > timeout_s:
@@ -56,6 +57,7 @@ async def _survey(
     first_pages: Mapping[Shelf, int],
     hashes: list[bytes],
     timeout_s: float,
+    hint_json: str,
 ) -> tuple[engine_pb2.Coverage, int]:
     spec, answer = next(iter(first_pages)).spec, engine_pb2.Coverage()
     present: dict[Shard, Flags] = {}
@@ -63,20 +65,25 @@ async def _survey(
     def add(shard: Shard, flags: Flags) -> None:
         present[shard] = present[shard] | flags if shard in present else flags
 
-    def complete() -> bool:
-        return all(
-            any_of(whole_pages(present, shelf.spec.shard).values(), len(hashes))[first_page:].all()
-            for shelf, first_page in first_pages.items()
-        )
+    def complete(among: Flags | None = None) -> bool:
+        for shelf, first_page in first_pages.items():
+            found = any_of(whole_pages(present, shelf.spec.shard).values(), len(hashes))
+            if not (found if among is None else found | ~among)[first_page:].all():
+                return False
+        return True
 
-    for shelf in node.shelves_of(spec.family):
-        if shelf.spec.namespace == spec.namespace and (flags := shelf.find(hashes) != ABSENT).any():
-            add(shelf.spec.shard, flags)
+    for shard, flags in node.present(spec.namespace, hashes):
+        add(shard, flags)
     status = common_pb2.STATUS_OK
     if not complete():
-        located = await locator.locate(spec, hashes, timeout_s)
-        for owner in located.owners:
-            add(owner.shard, owner.holds)
+        deadline_s = time.monotonic() + timeout_s
+        # A hint names one source, but the other shards of its pages may be elsewhere.
+        for hint in (hint_json, ""):
+            located = await locator.locate(spec, hashes, deadline_s - time.monotonic(), hint)
+            for owner in located.owners:
+                add(owner.shard, owner.holds)
+            if located.hinted is None or complete(among=located.hinted):
+                break
         if not complete():
             answer.router_error, answer.difference = (
                 located.failure,

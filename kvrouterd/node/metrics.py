@@ -6,6 +6,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvrouterd.node import hints
 from kvrouterd.node.holds import Holds
 from kvrouterd.serving.daemon import LATENCY_BUCKETS_S, new_registry
 from kvrouterd.store.shelf import Shelf
@@ -53,6 +54,12 @@ class NodeMetrics:
         )
         self.source_messages = self._counters(
             "kvrouterd_source_messages", "UCX messages sent to peers.", "form", ("run", "span", "packed")
+        )
+        self.hints = self._counters(
+            "kvrouterd_hints",
+            "Hints that a lookup or load needed, by what became of them.",
+            "outcome",
+            hints.OUTCOMES,
         )
         self.peer_failures = self._counter(
             "kvrouterd_peer_failures", "Links to owners that broke or stalled."

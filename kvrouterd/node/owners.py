@@ -14,6 +14,8 @@ _ATTEMPTS_PER_OWNER = 2
 class OwnerChoice:
     def __init__(self, is_suspect: Callable[[int], bool]) -> None:
         self.located = False
+        # Only a hint's source is known, so the router may name others.
+        self.partial = False
         # Why a page that exists may not have come.
         self.failure: str | None = None
         self._owners: list[Owner] = []
@@ -26,7 +28,8 @@ class OwnerChoice:
         """Incarnations whose transfers this load does not wait on."""
         return self._failures
 
-    def found(self, owners: list[Owner]) -> None:
+    def found(self, owners: list[Owner], partial: bool) -> None:
+        self.partial, self._current = partial, None
         # Shuffled, so that the readers of a hot prefix spread over its owners.
         self._owners, self.located = random.sample(owners, len(owners)), True
 
@@ -46,9 +49,13 @@ class OwnerChoice:
 
     def has_alternative(self, page: int, incarnation: int) -> bool:
         """Whether giving up on one owner would leave another that has not failed."""
-        return not self.located or any(
-            owner.incarnation != incarnation and not self._failures[owner.incarnation]
-            for owner in self._candidates(page)
+        return (
+            not self.located
+            or self.partial
+            or any(
+                owner.incarnation != incarnation and not self._failures[owner.incarnation]
+                for owner in self._candidates(page)
+            )
         )
 
     def lacks(self, incarnation: int, page: int) -> None:
@@ -59,6 +66,7 @@ class OwnerChoice:
     def failed(self, incarnation: int, cause: str) -> None:
         self._failures[incarnation] += 1
         self.failure, self._current = cause, None
+        self.located &= not self.partial
 
     def _candidates(self, page: int) -> list[Owner]:
         return [

@@ -10,6 +10,9 @@ class RoomQueue:
         # Each waiter's wake-up, and when it became the first in line.
         self._waiters: dict[asyncio.Event, float | None] = {}
 
+    def __len__(self) -> int:
+        return len(self._waiters)
+
     def is_next(self, waiter: asyncio.Event) -> bool:
         """Whether it may reserve now. That is also so when nobody waits."""
         return next(iter(self._waiters), waiter) is waiter

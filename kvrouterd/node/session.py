@@ -200,7 +200,13 @@ class _Session:
 
         async def answer() -> None:
             coverage = await look_up(
-                self._node, self._service.locator, first_pages, hashes, timeout_s, request.wait
+                self._node,
+                self._service.locator,
+                first_pages,
+                hashes,
+                timeout_s,
+                request.wait,
+                request.hint_json,
             )
             del self._lookups[operation]
             self._outbox.put(engine_pb2.Event(id=operation, coverage=coverage))
@@ -235,7 +241,10 @@ class _Session:
             self._outbox.put(engine_pb2.Event(id=operation, end=engine_pb2.End(status=common_pb2.STATUS_OK)))
 
     def _start_load(self, operation: int, request: engine_pb2.Load) -> None:
-        service, lapse_s = self._service, _timeout_s(request.timeout_ms) + _CLAIM_GRACE_S
+        service, lapse_s = (
+            self._service,
+            _timeout_s(request.timeout_ms) + _timeout_s(request.hold_ms) + _CLAIM_GRACE_S,
+        )
         emit = partial(self._emit_for_load, operation)
         load = Load(self._node, service.fetcher, service.locator, self._shelf(request.shelf), request, emit)
         self._loads[operation] = load, asyncio.get_running_loop().call_later(lapse_s, self._lapse, operation)

@@ -14,7 +14,7 @@ from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import Outbox, messages, read, until_first_ends
 from kvrouterd.store.shelf import Shelf
 from kvrouterd.transport.ucx import Endpoint
-from kvrouterd_client._proto import common_pb2, peer_pb2
+from kvrouterd_client._proto import common_pb2, peer_pb2, router_pb2
 from kvrouterd_client._wire import MAX_REQUEST_PAGES, split_hashes
 
 # A reader's further pulls wait in its stream while this much is in flight.
@@ -30,6 +30,26 @@ class PeerService:
 
     async def Link(self, _: Any, context: Any) -> None:
         await serve_stream(context, self._serve(context))
+
+    async def Survey(self, _: Any, context: Any) -> None:
+        async def answer() -> None:
+            async for request in messages(context):
+                response = peer_pb2.SurveyResponse()
+                for query in request.queries:
+                    response.answers.append(self._holdings(query))
+                    await asyncio.sleep(0)
+                await context.write(response)
+
+        await serve_stream(context, answer())
+
+    def _holdings(self, query: peer_pb2.SurveyQuery) -> router_pb2.Holdings:
+        answer, own = router_pb2.Holdings(), router_pb2.Node(incarnation=self._node.incarnation)
+        for shard, flags in self._node.present(query.namespace, split_hashes(query.hashes)):
+            edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+            answer.holdings.add(
+                node=own, shard=shard.to_message(), tier=common_pb2.TIER_HOST, runs=edges.tolist()
+            )
+        return answer
 
     async def _serve(self, context: Any) -> None:
         worker = self._node.transport.sender

@@ -82,6 +82,14 @@ class RouterService:
     async def Route(self, _: Any, context: Any) -> None:
         await self._serve(context, "route", self._queries.route, router_pb2.RouteResponse)
 
+    async def ListNodes(self, _: Any, context: Any) -> router_pb2.ListNodesResponse:
+        try:
+            members = (await self._directory.roster()).members
+        except DirectoryUnavailableError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        nodes = [members[address].node for address in sorted(members)]
+        return router_pb2.ListNodesResponse(nodes=nodes, warming_up=not self.ready.is_set())
+
     async def _serve(
         self, context: Any, call: str, ask: Callable[[Any], Awaitable[Any]], response_type: Any
     ) -> None:

@@ -24,16 +24,16 @@ def test_early_layers_are_ready_while_later_ones_are_still_coming(connect, fleet
     monkeypatch.setattr(
         CopyPlan,
         "scatter",
-        lambda plan, band, *rest: (band < 2 or go_on.wait(30)) and scatter(plan, band, *rest),
+        lambda plan, band, *rest: (band < 1 or go_on.wait(30)) and scatter(plan, band, *rest),
     )
     load = reader.load(hashes, layerwise=True, timeout=60)
-    assert load.wait_layer(0) == load.wait_layer(1) == 100
-    assert np.array_equal(reader.kv[:2], writer.kv[:2])
+    assert load.wait_layer(0) == 100
+    assert np.array_equal(reader.kv[0], writer.kv[0])
     assert not load.done() and not np.array_equal(reader.kv[3], writer.kv[3])
 
     load.cancel()
     go_on.set()
-    assert load.wait_layer(1) == 100
+    assert load.wait_layer(0) == 100
     assert load.wait_layer(3) == 0
     assert summary(load) == (0, "cancelled")
 

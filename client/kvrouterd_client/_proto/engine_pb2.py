@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrouterd_client._proto import common_pb2 as kvrouterd_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/engine.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\"9\n\x0eSessionRequest\x12\'\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x15.kvrouterd.v1.Command\"6\n\x0fSessionResponse\x12#\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x13.kvrouterd.v1.Event\"\x98\x03\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12$\n\x05hello\x18\x02 \x01(\x0b\x32\x13.kvrouterd.v1.HelloH\x00\x12*\n\x08register\x18\x03 \x01(\x0b\x32\x16.kvrouterd.v1.RegisterH\x00\x12&\n\x06lookup\x18\x04 \x01(\x0b\x32\x14.kvrouterd.v1.LookupH\x00\x12$\n\x05store\x18\x05 \x01(\x0b\x32\x13.kvrouterd.v1.StoreH\x00\x12\"\n\x04seal\x18\x06 \x01(\x0b\x32\x12.kvrouterd.v1.SealH\x00\x12\"\n\x04load\x18\x07 \x01(\x0b\x32\x12.kvrouterd.v1.LoadH\x00\x12(\n\x07release\x18\x08 \x01(\x0b\x32\x15.kvrouterd.v1.ReleaseH\x00\x12&\n\x06\x66inish\x18\t \x01(\x0b\x32\x14.kvrouterd.v1.FinishH\x00\x12&\n\x06settle\x18\n \x01(\x0b\x32\x14.kvrouterd.v1.SettleH\x00\x12\x17\n\rbusy_requests\x18\x0b \x01(\rH\x00\x42\x06\n\x04kind\"\xe5\x01\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x07welcome\x18\x02 \x01(\x0b\x32\x15.kvrouterd.v1.WelcomeH\x00\x12*\n\x08\x63overage\x18\x03 \x01(\x0b\x32\x16.kvrouterd.v1.CoverageH\x00\x12*\n\x08reserved\x18\x04 \x01(\x0b\x32\x16.kvrouterd.v1.ReservedH\x00\x12$\n\x05\x63hunk\x18\x05 \x01(\x0b\x32\x13.kvrouterd.v1.ChunkH\x00\x12 \n\x03\x65nd\x18\x06 \x01(\x0b\x32\x11.kvrouterd.v1.EndH\x00\x42\x06\n\x04kind\"!\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\"z\n\x07Welcome\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\x12\x11\n\tpool_path\x18\x02 \x01(\t\x12\x18\n\x10generation_index\x18\x03 \x01(\r\x12\x13\n\x0block_offset\x18\x04 \x01(\x06\x12\x18\n\x10verify_checksums\x18\x05 \x01(\x08\"\xab\x01\n\x08Register\x12\x36\n\x08identity\x18\x01 \x03(\x0b\x32$.kvrouterd.v1.Register.IdentityEntry\x12\"\n\x05shard\x18\x02 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12\x12\n\nband_bytes\x18\x03 \x03(\x04\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"z\n\x06Lookup\x12\x0f\n\x07shelves\x18\x01 \x03(\x04\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x12\n\ntimeout_ms\x18\x03 \x01(\r\x12\x13\n\x0b\x66irst_pages\x18\x04 \x03(\r\x12\x0c\n\x04wait\x18\x05 \x01(\x08\"a\n\x08\x43overage\x12+\n\x06shards\x18\x01 \x03(\x0b\x32\x1b.kvrouterd.v1.ShardCoverage\x12\x14\n\x0crouter_error\x18\x02 \x01(\t\x12\x12\n\ndifference\x18\x03 \x01(\t\"D\n\rShardCoverage\x12\"\n\x05shard\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12\x0f\n\x07present\x18\x02 \x01(\x0c\"v\n\x05Store\x12\r\n\x05shelf\x18\x01 \x01(\x04\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12 \n\x04hold\x18\x03 \x01(\x0b\x32\x12.kvrouterd.v1.Hold\x12\x12\n\ntimeout_ms\x18\x04 \x01(\r\"6\n\x04Hold\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x10\n\x08offer_id\x18\x02 \x01(\x06\x12\x0e\n\x06ttl_ms\x18\x03 \x01(\r\"E\n\x06Settle\x12\r\n\x05shelf\x18\x01 \x01(\x04\x12,\n\nsettlement\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.Settlement\"B\n\x08Reserved\x12\x11\n\tpositions\x18\x01 \x01(\x0c\x12\x0f\n\x07offsets\x18\x02 \x01(\x0c\x12\x12\n\nheld_pages\x18\x03 \x01(\r\"\x19\n\x04Seal\x12\x11\n\tchecksums\x18\x01 \x01(\x0c\"\xb5\x01\n\x04Load\x12\r\n\x05shelf\x18\x01 \x01(\x04\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x12\n\ntimeout_ms\x18\x03 \x01(\r\x12\x11\n\x04keep\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x11\n\tlayerwise\x18\x05 \x01(\x08\x12!\n\x05\x61void\x18\x06 \x03(\x0b\x32\x12.kvrouterd.v1.Copy\x12\x0e\n\x06linger\x18\x07 \x01(\x08\x42\x07\n\x05_keep\"$\n\x04\x43opy\x12\x0e\n\x06source\x18\x01 \x01(\x06\x12\x0c\n\x04page\x18\x02 \x01(\r\"\x86\x01\n\x05\x43hunk\x12\x12\n\nfirst_page\x18\x01 \x01(\r\x12\x12\n\nfirst_band\x18\x02 \x01(\r\x12\r\n\x05\x62\x61nds\x18\x03 \x01(\r\x12\x0f\n\x07offsets\x18\x04 \x01(\x0c\x12\x11\n\tchecksums\x18\x05 \x01(\x0c\x12\x12\n\ngeneration\x18\x06 \x01(\x06\x12\x0e\n\x06source\x18\x07 \x01(\x06\"\t\n\x07Release\"D\n\x06\x46inish\x12$\n\x06status\x18\x01 \x01(\x0e\x32\x14.kvrouterd.v1.Status\x12\x14\n\x0c\x63orrupt_page\x18\x02 \x01(\r\"J\n\x03\x45nd\x12$\n\x06status\x18\x01 \x01(\x0e\x32\x14.kvrouterd.v1.Status\x12\r\n\x05pages\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t2[\n\rEngineService\x12J\n\x07Session\x12\x1c.kvrouterd.v1.SessionRequest\x1a\x1d.kvrouterd.v1.SessionResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/engine.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\"9\n\x0eSessionRequest\x12\'\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x15.kvrouterd.v1.Command\"6\n\x0fSessionResponse\x12#\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x13.kvrouterd.v1.Event\"\x98\x03\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12$\n\x05hello\x18\x02 \x01(\x0b\x32\x13.kvrouterd.v1.HelloH\x00\x12*\n\x08register\x18\x03 \x01(\x0b\x32\x16.kvrouterd.v1.RegisterH\x00\x12&\n\x06lookup\x18\x04 \x01(\x0b\x32\x14.kvrouterd.v1.LookupH\x00\x12$\n\x05store\x18\x05 \x01(\x0b\x32\x13.kvrouterd.v1.StoreH\x00\x12\"\n\x04seal\x18\x06 \x01(\x0b\x32\x12.kvrouterd.v1.SealH\x00\x12\"\n\x04load\x18\x07 \x01(\x0b\x32\x12.kvrouterd.v1.LoadH\x00\x12(\n\x07release\x18\x08 \x01(\x0b\x32\x15.kvrouterd.v1.ReleaseH\x00\x12&\n\x06\x66inish\x18\t \x01(\x0b\x32\x14.kvrouterd.v1.FinishH\x00\x12&\n\x06settle\x18\n \x01(\x0b\x32\x14.kvrouterd.v1.SettleH\x00\x12\x17\n\rbusy_requests\x18\x0b \x01(\rH\x00\x42\x06\n\x04kind\"\xe5\x01\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x07welcome\x18\x02 \x01(\x0b\x32\x15.kvrouterd.v1.WelcomeH\x00\x12*\n\x08\x63overage\x18\x03 \x01(\x0b\x32\x16.kvrouterd.v1.CoverageH\x00\x12*\n\x08reserved\x18\x04 \x01(\x0b\x32\x16.kvrouterd.v1.ReservedH\x00\x12$\n\x05\x63hunk\x18\x05 \x01(\x0b\x32\x13.kvrouterd.v1.ChunkH\x00\x12 \n\x03\x65nd\x18\x06 \x01(\x0b\x32\x11.kvrouterd.v1.EndH\x00\x42\x06\n\x04kind\"!\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\"z\n\x07Welcome\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\x12\x11\n\tpool_path\x18\x02 \x01(\t\x12\x18\n\x10generation_index\x18\x03 \x01(\r\x12\x13\n\x0block_offset\x18\x04 \x01(\x06\x12\x18\n\x10verify_checksums\x18\x05 \x01(\x08\"\xab\x01\n\x08Register\x12\x36\n\x08identity\x18\x01 \x03(\x0b\x32$.kvrouterd.v1.Register.IdentityEntry\x12\"\n\x05shard\x18\x02 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12\x12\n\nband_bytes\x18\x03 \x03(\x04\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8d\x01\n\x06Lookup\x12\x0f\n\x07shelves\x18\x01 \x03(\x04\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x12\n\ntimeout_ms\x18\x03 \x01(\r\x12\x13\n\x0b\x66irst_pages\x18\x04 \x03(\r\x12\x0c\n\x04wait\x18\x05 \x01(\x08\x12\x11\n\thint_json\x18\x06 \x01(\t\"a\n\x08\x43overage\x12+\n\x06shards\x18\x01 \x03(\x0b\x32\x1b.kvrouterd.v1.ShardCoverage\x12\x14\n\x0crouter_error\x18\x02 \x01(\t\x12\x12\n\ndifference\x18\x03 \x01(\t\"D\n\rShardCoverage\x12\"\n\x05shard\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12\x0f\n\x07present\x18\x02 \x01(\x0c\"v\n\x05Store\x12\r\n\x05shelf\x18\x01 \x01(\x04\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12 \n\x04hold\x18\x03 \x01(\x0b\x32\x12.kvrouterd.v1.Hold\x12\x12\n\ntimeout_ms\x18\x04 \x01(\r\"6\n\x04Hold\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x10\n\x08offer_id\x18\x02 \x01(\x06\x12\x0e\n\x06ttl_ms\x18\x03 \x01(\r\"E\n\x06Settle\x12\r\n\x05shelf\x18\x01 \x01(\x04\x12,\n\nsettlement\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.Settlement\"B\n\x08Reserved\x12\x11\n\tpositions\x18\x01 \x01(\x0c\x12\x0f\n\x07offsets\x18\x02 \x01(\x0c\x12\x12\n\nheld_pages\x18\x03 \x01(\r\"\x19\n\x04Seal\x12\x11\n\tchecksums\x18\x01 \x01(\x0c\"\xd9\x01\n\x04Load\x12\r\n\x05shelf\x18\x01 \x01(\x04\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x12\n\ntimeout_ms\x18\x03 \x01(\r\x12\x11\n\x04keep\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x11\n\tlayerwise\x18\x05 \x01(\x08\x12!\n\x05\x61void\x18\x06 \x03(\x0b\x32\x12.kvrouterd.v1.Copy\x12\x0e\n\x06linger\x18\x07 \x01(\x08\x12\x11\n\thint_json\x18\x08 \x01(\t\x12\x0f\n\x07hold_ms\x18\t \x01(\rB\x07\n\x05_keep\"$\n\x04\x43opy\x12\x0e\n\x06source\x18\x01 \x01(\x06\x12\x0c\n\x04page\x18\x02 \x01(\r\"\x86\x01\n\x05\x43hunk\x12\x12\n\nfirst_page\x18\x01 \x01(\r\x12\x12\n\nfirst_band\x18\x02 \x01(\r\x12\r\n\x05\x62\x61nds\x18\x03 \x01(\r\x12\x0f\n\x07offsets\x18\x04 \x01(\x0c\x12\x11\n\tchecksums\x18\x05 \x01(\x0c\x12\x12\n\ngeneration\x18\x06 \x01(\x06\x12\x0e\n\x06source\x18\x07 \x01(\x06\"\t\n\x07Release\"D\n\x06\x46inish\x12$\n\x06status\x18\x01 \x01(\x0e\x32\x14.kvrouterd.v1.Status\x12\x14\n\x0c\x63orrupt_page\x18\x02 \x01(\r\"c\n\x03\x45nd\x12$\n\x06status\x18\x01 \x01(\x0e\x32\x14.kvrouterd.v1.Status\x12\r\n\x05pages\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x17\n\x0f\x62\x61\x63kpressure_ms\x18\x04 \x01(\r2[\n\rEngineService\x12J\n\x07Session\x12\x1c.kvrouterd.v1.SessionRequest\x1a\x1d.kvrouterd.v1.SessionResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,34 +50,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REGISTER']._serialized_end=1159
   _globals['_REGISTER_IDENTITYENTRY']._serialized_start=1112
   _globals['_REGISTER_IDENTITYENTRY']._serialized_end=1159
-  _globals['_LOOKUP']._serialized_start=1161
-  _globals['_LOOKUP']._serialized_end=1283
-  _globals['_COVERAGE']._serialized_start=1285
-  _globals['_COVERAGE']._serialized_end=1382
-  _globals['_SHARDCOVERAGE']._serialized_start=1384
-  _globals['_SHARDCOVERAGE']._serialized_end=1452
-  _globals['_STORE']._serialized_start=1454
-  _globals['_STORE']._serialized_end=1572
-  _globals['_HOLD']._serialized_start=1574
-  _globals['_HOLD']._serialized_end=1628
-  _globals['_SETTLE']._serialized_start=1630
-  _globals['_SETTLE']._serialized_end=1699
-  _globals['_RESERVED']._serialized_start=1701
-  _globals['_RESERVED']._serialized_end=1767
-  _globals['_SEAL']._serialized_start=1769
-  _globals['_SEAL']._serialized_end=1794
-  _globals['_LOAD']._serialized_start=1797
-  _globals['_LOAD']._serialized_end=1978
-  _globals['_COPY']._serialized_start=1980
-  _globals['_COPY']._serialized_end=2016
-  _globals['_CHUNK']._serialized_start=2019
-  _globals['_CHUNK']._serialized_end=2153
-  _globals['_RELEASE']._serialized_start=2155
-  _globals['_RELEASE']._serialized_end=2164
-  _globals['_FINISH']._serialized_start=2166
-  _globals['_FINISH']._serialized_end=2234
-  _globals['_END']._serialized_start=2236
-  _globals['_END']._serialized_end=2310
-  _globals['_ENGINESERVICE']._serialized_start=2312
-  _globals['_ENGINESERVICE']._serialized_end=2403
+  _globals['_LOOKUP']._serialized_start=1162
+  _globals['_LOOKUP']._serialized_end=1303
+  _globals['_COVERAGE']._serialized_start=1305
+  _globals['_COVERAGE']._serialized_end=1402
+  _globals['_SHARDCOVERAGE']._serialized_start=1404
+  _globals['_SHARDCOVERAGE']._serialized_end=1472
+  _globals['_STORE']._serialized_start=1474
+  _globals['_STORE']._serialized_end=1592
+  _globals['_HOLD']._serialized_start=1594
+  _globals['_HOLD']._serialized_end=1648
+  _globals['_SETTLE']._serialized_start=1650
+  _globals['_SETTLE']._serialized_end=1719
+  _globals['_RESERVED']._serialized_start=1721
+  _globals['_RESERVED']._serialized_end=1787
+  _globals['_SEAL']._serialized_start=1789
+  _globals['_SEAL']._serialized_end=1814
+  _globals['_LOAD']._serialized_start=1817
+  _globals['_LOAD']._serialized_end=2034
+  _globals['_COPY']._serialized_start=2036
+  _globals['_COPY']._serialized_end=2072
+  _globals['_CHUNK']._serialized_start=2075
+  _globals['_CHUNK']._serialized_end=2209
+  _globals['_RELEASE']._serialized_start=2211
+  _globals['_RELEASE']._serialized_end=2220
+  _globals['_FINISH']._serialized_start=2222
+  _globals['_FINISH']._serialized_end=2290
+  _globals['_END']._serialized_start=2292
+  _globals['_END']._serialized_end=2391
+  _globals['_ENGINESERVICE']._serialized_start=2393
+  _globals['_ENGINESERVICE']._serialized_end=2484
 # @@protoc_insertion_point(module_scope)

@@ -98,18 +98,20 @@ class Register(_message.Message):
     def __init__(self, identity: _Optional[_Mapping[str, str]] = ..., shard: _Optional[_Union[_common_pb2.Shard, _Mapping]] = ..., band_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Lookup(_message.Message):
-    __slots__ = ("shelves", "hashes", "timeout_ms", "first_pages", "wait")
+    __slots__ = ("shelves", "hashes", "timeout_ms", "first_pages", "wait", "hint_json")
     SHELVES_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGES_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
+    HINT_JSON_FIELD_NUMBER: _ClassVar[int]
     shelves: _containers.RepeatedScalarFieldContainer[int]
     hashes: _common_pb2.PageHashes
     timeout_ms: int
     first_pages: _containers.RepeatedScalarFieldContainer[int]
     wait: bool
-    def __init__(self, shelves: _Optional[_Iterable[int]] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., first_pages: _Optional[_Iterable[int]] = ..., wait: bool = ...) -> None: ...
+    hint_json: str
+    def __init__(self, shelves: _Optional[_Iterable[int]] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., first_pages: _Optional[_Iterable[int]] = ..., wait: bool = ..., hint_json: _Optional[str] = ...) -> None: ...
 
 class Coverage(_message.Message):
     __slots__ = ("shards", "router_error", "difference")
@@ -176,7 +178,7 @@ class Seal(_message.Message):
     def __init__(self, checksums: _Optional[bytes] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("shelf", "hashes", "timeout_ms", "keep", "layerwise", "avoid", "linger")
+    __slots__ = ("shelf", "hashes", "timeout_ms", "keep", "layerwise", "avoid", "linger", "hint_json", "hold_ms")
     SHELF_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +186,8 @@ class Load(_message.Message):
     LAYERWISE_FIELD_NUMBER: _ClassVar[int]
     AVOID_FIELD_NUMBER: _ClassVar[int]
     LINGER_FIELD_NUMBER: _ClassVar[int]
+    HINT_JSON_FIELD_NUMBER: _ClassVar[int]
+    HOLD_MS_FIELD_NUMBER: _ClassVar[int]
     shelf: int
     hashes: _common_pb2.PageHashes
     timeout_ms: int
@@ -191,7 +195,9 @@ class Load(_message.Message):
     layerwise: bool
     avoid: _containers.RepeatedCompositeFieldContainer[Copy]
     linger: bool
-    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., linger: bool = ...) -> None: ...
+    hint_json: str
+    hold_ms: int
+    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., linger: bool = ..., hint_json: _Optional[str] = ..., hold_ms: _Optional[int] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("source", "page")
@@ -232,11 +238,13 @@ class Finish(_message.Message):
     def __init__(self, status: _Optional[_Union[_common_pb2.Status, str]] = ..., corrupt_page: _Optional[int] = ...) -> None: ...
 
 class End(_message.Message):
-    __slots__ = ("status", "pages", "detail")
+    __slots__ = ("status", "pages", "detail", "backpressure_ms")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
+    BACKPRESSURE_MS_FIELD_NUMBER: _ClassVar[int]
     status: _common_pb2.Status
     pages: int
     detail: str
-    def __init__(self, status: _Optional[_Union[_common_pb2.Status, str]] = ..., pages: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
+    backpressure_ms: int
+    def __init__(self, status: _Optional[_Union[_common_pb2.Status, str]] = ..., pages: _Optional[int] = ..., detail: _Optional[str] = ..., backpressure_ms: _Optional[int] = ...) -> None: ...

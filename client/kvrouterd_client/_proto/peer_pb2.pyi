@@ -1,10 +1,31 @@
 from kvrouterd_client._proto import common_pb2 as _common_pb2
+from kvrouterd_client._proto import router_pb2 as _router_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class SurveyRequest(_message.Message):
+    __slots__ = ("queries",)
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    queries: _containers.RepeatedCompositeFieldContainer[SurveyQuery]
+    def __init__(self, queries: _Optional[_Iterable[_Union[SurveyQuery, _Mapping]]] = ...) -> None: ...
+
+class SurveyQuery(_message.Message):
+    __slots__ = ("namespace", "hashes")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    namespace: bytes
+    hashes: _common_pb2.PageHashes
+    def __init__(self, namespace: _Optional[bytes] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ...) -> None: ...
+
+class SurveyResponse(_message.Message):
+    __slots__ = ("answers",)
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[_router_pb2.Holdings]
+    def __init__(self, answers: _Optional[_Iterable[_Union[_router_pb2.Holdings, _Mapping]]] = ...) -> None: ...
 
 class LinkRequest(_message.Message):
     __slots__ = ("greeting", "pulls", "suspects", "settlements")

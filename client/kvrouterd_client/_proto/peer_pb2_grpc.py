@@ -40,6 +40,11 @@ class PeerServiceStub(object):
                 request_serializer=kvrouterd_dot_v1_dot_peer__pb2.LinkRequest.SerializeToString,
                 response_deserializer=kvrouterd_dot_v1_dot_peer__pb2.LinkResponse.FromString,
                 _registered_method=True)
+        self.Survey = channel.stream_stream(
+                '/kvrouterd.v1.PeerService/Survey',
+                request_serializer=kvrouterd_dot_v1_dot_peer__pb2.SurveyRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_peer__pb2.SurveyResponse.FromString,
+                _registered_method=True)
 
 
 class PeerServiceServicer(object):
@@ -54,6 +59,13 @@ class PeerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Survey(self, request_iterator, context):
+        """Asks this node, in place of a router, which pages it holds. Each request gets one response.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -61,6 +73,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.Link,
                     request_deserializer=kvrouterd_dot_v1_dot_peer__pb2.LinkRequest.FromString,
                     response_serializer=kvrouterd_dot_v1_dot_peer__pb2.LinkResponse.SerializeToString,
+            ),
+            'Survey': grpc.stream_stream_rpc_method_handler(
+                    servicer.Survey,
+                    request_deserializer=kvrouterd_dot_v1_dot_peer__pb2.SurveyRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_peer__pb2.SurveyResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -91,6 +108,33 @@ class PeerService(object):
             '/kvrouterd.v1.PeerService/Link',
             kvrouterd_dot_v1_dot_peer__pb2.LinkRequest.SerializeToString,
             kvrouterd_dot_v1_dot_peer__pb2.LinkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Survey(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvrouterd.v1.PeerService/Survey',
+            kvrouterd_dot_v1_dot_peer__pb2.SurveyRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_peer__pb2.SurveyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -55,6 +55,11 @@ class RouterServiceStub(object):
                 request_serializer=kvrouterd_dot_v1_dot_router__pb2.RouteRequest.SerializeToString,
                 response_deserializer=kvrouterd_dot_v1_dot_router__pb2.RouteResponse.FromString,
                 _registered_method=True)
+        self.ListNodes = channel.unary_unary(
+                '/kvrouterd.v1.RouterService/ListNodes',
+                request_serializer=kvrouterd_dot_v1_dot_router__pb2.ListNodesRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_router__pb2.ListNodesResponse.FromString,
+                _registered_method=True)
 
 
 class RouterServiceServicer(object):
@@ -92,6 +97,13 @@ class RouterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListNodes(self, request, context):
+        """For operators, and nodes that act on the fleet: every node that reports.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -114,6 +126,11 @@ def add_RouterServiceServicer_to_server(servicer, server):
                     servicer.Route,
                     request_deserializer=kvrouterd_dot_v1_dot_router__pb2.RouteRequest.FromString,
                     response_serializer=kvrouterd_dot_v1_dot_router__pb2.RouteResponse.SerializeToString,
+            ),
+            'ListNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNodes,
+                    request_deserializer=kvrouterd_dot_v1_dot_router__pb2.ListNodesRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_router__pb2.ListNodesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -225,6 +242,33 @@ class RouterService(object):
             '/kvrouterd.v1.RouterService/Route',
             kvrouterd_dot_v1_dot_router__pb2.RouteRequest.SerializeToString,
             kvrouterd_dot_v1_dot_router__pb2.RouteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrouterd.v1.RouterService/ListNodes',
+            kvrouterd_dot_v1_dot_router__pb2.ListNodesRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_router__pb2.ListNodesResponse.FromString,
             options,
             channel_credentials,
             insecure,

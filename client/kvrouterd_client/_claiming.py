@@ -1,0 +1,77 @@
+"""A claim in the client: a load that checks its pages where they lie, and holds them until told."""
+
+import time
+from bisect import bisect_right
+from typing import Any
+
+import numpy as np
+
+from kvrouterd_client._arguments import check_layer
+from kvrouterd_client._delivery import Delivery, LoadOptions
+from kvrouterd_client._loading import Loading
+from kvrouterd_client._operation import Scope
+from kvrouterd_client._results import Result, Status
+from kvrouterd_client._wire import unpack_integers
+
+
+class Claiming(Loading):
+    def __init__(self, scope: Scope, timeout_s: float, hashes: list[bytes], options: LoadOptions) -> None:
+        no_slots = [np.zeros(len(hashes), np.int64)] * len(scope.layout.groups)
+        super().__init__(scope, timeout_s, hashes, no_slots, options)
+        self._released = False
+
+    @property
+    def _each(self) -> list[Delivery]:
+        return self._deliveries.each if self._deliveries else []
+
+    def view(self, page: int, layer: int) -> Any:
+        check_layer(layer, self.layout.layer_count)
+        if not 0 <= page < (pages := self.future.result().pages):
+            raise IndexError(f"page {page} is out of range: the claim has {pages} pages")
+        if self._released:
+            raise ValueError("the claim has been released, or its hold has passed")
+        found = [
+            delivery
+            for delivery in self._each
+            if layer in delivery.leg.group.layers
+            and 0 <= page - delivery.leg.first_page < len(delivery.leg.hashes)
+        ]
+        if not found:
+            raise IndexError(f"page {page} of layer {layer} is before the layer's window")
+        leg, chunks = found[0].leg, found[0].chunks
+        if leg.spec.band_bytes != leg.group.band_bytes:
+            raise ValueError("these pages were stored at another tensor-parallel size, so load them instead")
+        index = page - leg.first_page
+        chunk = chunks[bisect_right(chunks, index, key=lambda each: each.first_page) - 1]
+        offset = int(unpack_integers(chunk.offsets)[index - chunk.first_page])
+        memory = self._pool.pages[offset : offset + leg.spec.page_bytes]
+        return leg.group.layer_in(memory[None], layer, index=0)
+
+    def release(self) -> bool:
+        self.stop(Status.CANCELLED, "released by the caller")
+        self.future.result()
+        return self._let_go()
+
+    def _let_go(self) -> bool:
+        with self._lock:
+            was_held, self._released = not self._released, True
+        if not was_held:
+            return False
+        self._connection.deadlines.discard(self._lapse)
+        chunks = [chunk for delivery in self._each for chunk in delivery.chunks]
+        intact = not chunks or (
+            not self.session.failure and all(chunk.generation == self._pool.generation for chunk in chunks)
+        )
+        for delivery in self._each:
+            delivery.let_go()
+        return intact
+
+    def _lapse(self) -> None:
+        self._let_go()
+
+    def _conclude(self, status: Status, detail: str) -> Result:
+        result = super()._conclude(status, detail)
+        if any(delivery.chunks for delivery in self._each):
+            self._pool = self.session.pool
+            self._connection.deadlines.add(time.monotonic() + self._options.hold_s, self._lapse)
+        return result

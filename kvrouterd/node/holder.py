@@ -1,0 +1,18 @@
+"""A load, as the rest of the node sees it."""
+
+from typing import Protocol
+
+from kvrouterd.store.shelf import Shelf
+
+
+class Holder(Protocol):
+    # Transient pages that were left in the pool because this load has yet to reach them.
+    inherited: list[tuple[Shelf, list[bytes]]]
+
+    @property
+    def promised_bytes(self) -> int:
+        """Free space that it has yet to take, for pages that it will keep."""
+
+    def wake(self) -> None: ...
+
+    def will_need(self, shelf: Shelf, page_hash: bytes) -> bool: ...

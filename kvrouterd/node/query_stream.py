@@ -1,0 +1,71 @@
+"""A stream of questions about who holds pages, to a router or to one node."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from kvrouterd.serving.address import Address
+from kvrouterd.serving.daemon import spawn
+from kvrouterd.serving.streams import (
+    STREAM_ERRORS,
+    Outbox,
+    StreamError,
+    describe,
+    open_channel,
+    read,
+    until_first_ends,
+)
+from kvrouterd_client._proto import router_pb2
+
+_MAX_QUERIES = 4096
+
+
+class QueryStream:
+    def __init__(self, address: Address, start: Callable[[grpc.aio.Channel], Any], request_type: Any) -> None:
+        self.failure: str | None = None
+        self.warming_up = False
+        self._outbox: Outbox[Any] = Outbox(_MAX_QUERIES)
+        self._waiting: deque[asyncio.Future[router_pb2.Holdings]] = deque()
+        self._task = spawn(self._run(address, start, request_type))
+
+    def ask(self, query: Any) -> asyncio.Future[router_pb2.Holdings]:
+        if len(self._waiting) >= _MAX_QUERIES:
+            self.fail(f"{_MAX_QUERIES} queries are unanswered")
+        if self.failure:
+            raise StreamError(self.failure)
+        self._waiting.append(asyncio.get_running_loop().create_future())
+        self._outbox.put(query)
+        return self._waiting[-1]
+
+    def fail(self, cause: str) -> None:
+        self.failure = cause
+        self._task.cancel()
+        while self._waiting:
+            if not (future := self._waiting.popleft()).done():
+                future.set_exception(StreamError(cause))
+
+    async def _run(
+        self, address: Address, start: Callable[[grpc.aio.Channel], Any], request_type: Any
+    ) -> None:
+        async with open_channel(address) as channel:
+            call = start(channel)
+            try:
+                await until_first_ends(
+                    self._read_answers(call),
+                    self._outbox.pump(lambda queries: call.write(request_type(queries=queries))),
+                )
+            except STREAM_ERRORS as error:
+                self.fail(describe(error))
+
+    async def _read_answers(self, call: Any) -> None:
+        while True:
+            response = await read(call)
+            self.warming_up = getattr(response, "warming_up", False)
+            for answer in response.answers:
+                if not self._waiting:
+                    raise StreamError("an answer came without a query")
+                if not (future := self._waiting.popleft()).done():
+                    future.set_result(answer)
