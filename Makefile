@@ -3,7 +3,7 @@ BIN := .venv/bin
 GENERATED := client/kvrouterd_client/_proto
 GENERATOR := .tools/protoc/bin/python
 
-.PHONY: install demo test test-packaging test-engines test-deploy lint proto redis-server
+.PHONY: install demo test test-packaging test-engines test-deploy lint proto references redis-server
 
 install: .venv/.installed
 
@@ -53,3 +53,6 @@ lint: install .tools/protoc/.installed
 
 proto: .tools/protoc/.installed
 	scripts/generate_proto.sh $(GENERATOR) $(GENERATED)
+
+references: install
+	$(BIN)/python scripts/generate_references.py

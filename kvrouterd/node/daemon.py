@@ -2,10 +2,8 @@
 
 import logging
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from dataclasses import dataclass
-from pathlib import Path
 
 from kvrouterd.node.context import NodeContext
 from kvrouterd.node.engine_events import EngineCache, EngineEventSettings
@@ -16,33 +14,15 @@ from kvrouterd.node.routers import Routers
 from kvrouterd.node.session import EngineService
 from kvrouterd.node.source import PeerService
 from kvrouterd.pools.host import create_host_pool
-from kvrouterd.serving.address import Address
 from kvrouterd.serving.daemon import background_tasks, spawn
 from kvrouterd.serving.servers import grpc_server, http_server
+from kvrouterd.settings.schema import NodeSettings
 from kvrouterd.transport.ucx import Transport
 from kvrouterd_client._proto import router_pb2
 from kvrouterd_client._proto.engine_pb2_grpc import add_EngineServiceServicer_to_server as add_engine_service
 from kvrouterd_client._proto.peer_pb2_grpc import add_PeerServiceServicer_to_server as add_peer_service
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class NodeSettings:
-    listen: Address
-    advertise: Address
-    http: Address
-    routers: Sequence[Address]
-    host: str
-    zone: str
-    engine_url: str
-    engine_model: str
-    engine_events: EngineEventSettings | None
-    socket: Path
-    state_dir: Path
-    host_pool_bytes: int
-    verify_checksums: bool
-    span_gaps: bool
 
 
 @asynccontextmanager
@@ -66,7 +46,10 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             engine_model=settings.engine_model,
         )
         if settings.engine_events:
-            engine = stack.enter_context(closing(EngineCache(node, settings.engine_events)))
+            events = EngineEventSettings(
+                settings.engine_events, settings.engine_events_bind, settings.engine, settings.engine_model
+            )
+            engine = stack.enter_context(closing(EngineCache(node, events)))
         fetcher = Fetcher(node, settings.span_gaps)
         node.metrics.watch_peers(fetcher.transports)
         engines = EngineService(

@@ -3,35 +3,24 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 
 from kvrouterd.router import http
 from kvrouterd.router.directory import Directory, MemoryDirectory
 from kvrouterd.router.queries import Queries
-from kvrouterd.router.scoring import Weights
 from kvrouterd.router.service import RouterService
-from kvrouterd.serving.address import Address
 from kvrouterd.serving.daemon import background_tasks, new_registry, spawn
 from kvrouterd.serving.servers import grpc_server, http_server
+from kvrouterd.settings.schema import RouterSettings
 from kvrouterd_client._proto.router_pb2_grpc import add_RouterServiceServicer_to_server as add_router_service
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RouterSettings:
-    listen: Address
-    http: Address
-    node_expiry_s: float
-    index_url: str | None
-    weights: Weights
 
 
 @asynccontextmanager
 async def running_router(settings: RouterSettings) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
         directory: Directory
-        if settings.index_url:
+        if settings.index_url != "memory":
             from kvrouterd.router.redis_directory import redis_directory
 
             directory = await stack.enter_async_context(

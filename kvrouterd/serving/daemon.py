@@ -39,10 +39,8 @@ LATENCY_BUCKETS_S = (
 _tasks: set[asyncio.Task[None]] = set()
 
 
-def run_daemon(daemon: AbstractAsyncContextManager[None], log_level: str) -> None:
+def run_daemon(daemon: AbstractAsyncContextManager[None]) -> None:
     """Keeps `daemon` open until SIGTERM or SIGINT."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("kvrouterd").setLevel(log_level.upper())
 
     async def serve() -> None:
         stop = asyncio.Event()

@@ -1,13 +1,15 @@
-"""Flag values as people type them."""
+"""Values as people type them."""
 
 import re
 from decimal import Decimal
+from pathlib import Path
 
 from kvrouterd.serving.address import Address
+from kvrouterd.settings.fields import Kind
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
-_DURATION = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(ms|s|m|h)?\s*", re.ASCII)
-_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(ms|s|m|min|h)?\s*", re.ASCII)
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def size_bytes(text: str) -> int:
@@ -30,8 +32,23 @@ def duration_s(text: str) -> float:
     return seconds
 
 
-def addresses(text: str) -> list[Address]:
-    return [Address.parse(each.strip()) for each in text.split(",")]
+def size_text(size: int) -> str:
+    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if not size % (1 << power):
+            return f"{size >> power}{unit}"
+    return str(size)
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"{text!r} is not true or false")
+    return text.lower() in ("true", "yes", "on", "1")
+
+
+def path(text: str) -> Path:
+    if not text or "\0" in text:
+        raise ValueError(f"{text!r} is not a path")
+    return Path(text).absolute()
 
 
 def page_counts(text: str) -> list[int]:
@@ -42,20 +59,19 @@ def page_counts(text: str) -> list[int]:
 
 
 def weight(text: str) -> float:
-    if not 0 <= (value := float(text)) < 1e9:
-        raise ValueError(f"{text!r} is not a weight of 0 or more")
-    return value
+    if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", text):
+        raise ValueError(f"{text!r} is not a weight of 0 or more, such as 1.5")
+    return float(text)
 
 
-def index_url(text: str) -> str | None:
-    """None for the router's own memory."""
+def index_url(text: str) -> str:
     if text != "memory" and not text.startswith(("redis://", "rediss://")):
         raise ValueError("it must be `memory`, or a URL that starts with redis:// or rediss://")
-    return None if text == "memory" else text
+    return text
 
 
 def http_url(text: str) -> str:
-    if not re.fullmatch(r"https?://[^\s/]\S{0,1000}", text):
+    if text and not re.fullmatch(r"https?://[^\s/]\S{0,1000}", text):
         raise ValueError(f"{text!r} is not a URL, such as http://10.0.0.5:8000")
     return text.rstrip("/")
 
@@ -64,3 +80,16 @@ def label(text: str) -> str:
     if len(text.encode()) > 512:
         raise ValueError("it must be at most 512 bytes")
     return text
+
+
+ADDRESS = Kind("HOST:PORT", Address.parse)
+DIRECTORY = Kind("DIR", path)
+DURATION = Kind("TIME", duration_s, lambda seconds: f"{seconds:g}s")
+FILE = Kind("FILE", path)
+HTTP_URL = Kind("URL", http_url)
+INDEX_URL = Kind("URL", index_url, lambda url: re.sub(r"(?<=//).*(?=@)|(?<=password=)[^&]*", "***", url))
+NAME = Kind("NAME", label)
+SIZE = Kind("SIZE", size_bytes, size_text)
+SWITCH = Kind("", switch, lambda on: str(on).lower())
+TEXT = Kind("TEXT", label)
+WEIGHT = Kind("N", weight, lambda value: f"{value:g}")

@@ -1,0 +1,78 @@
+"""`kvrouterd router`, `node` and `config`."""
+
+import json
+import os
+from typing import Any, TypeVar
+
+import click
+
+from kvrouterd.cli.options import examples, json_option, read_settings, setting_options
+from kvrouterd.serving.logs import start_logging
+from kvrouterd.settings.fields import settings_of
+from kvrouterd.settings.schema import SCHEMAS, DaemonSettings, NodeSettings, RouterSettings
+from kvrouterd.settings.sources import check_variables
+
+Settings = TypeVar("Settings", bound=DaemonSettings)
+
+
+@click.command(epilog=examples("router", "router --config /etc/kvrouterd/kvrouterd.toml"))
+@setting_options(RouterSettings)
+def router(**flags: Any) -> None:
+    """Run a router, which knows the nodes that hold each page."""
+    settings, _ = _prepare(RouterSettings, "router", flags)
+    from kvrouterd.router.daemon import running_router
+    from kvrouterd.serving.daemon import run_daemon
+
+    run_daemon(running_router(settings))
+
+
+@click.command(
+    epilog=examples(
+        "node --host-pool 8GiB", "node --router 127.0.0.1:7400", "node --config /etc/kvrouterd/kvrouterd.toml"
+    )
+)
+@setting_options(NodeSettings)
+def node(**flags: Any) -> None:
+    """Run a node, which holds pages for the engines on this machine and exchanges them with peers."""
+    settings, _ = _prepare(NodeSettings, "node", flags)
+    from kvrouterd.node.daemon import running_node
+    from kvrouterd.serving.daemon import run_daemon
+
+    # Whoever can open the socket is trusted with the whole pool.
+    os.umask(0o077)
+    run_daemon(running_node(settings))
+
+
+@click.group()
+def config() -> None:
+    """Work with settings."""
+
+
+@config.group(epilog=examples("config check node --config kvrouterd.toml", "config check router --json"))
+def check() -> None:
+    """Check a daemon's flags, variables and file without starting it, and show each value's origin."""
+
+
+def _add_check(role: str, schema: type[DaemonSettings]) -> None:
+    @check.command(role, help=f"Check what `kvrouterd {role}` would run with.")
+    @json_option
+    @setting_options(schema)
+    def check_role(as_json: bool, **flags: Any) -> None:
+        settings, origins = _prepare(schema, role, flags)
+        rows = {
+            each.name: {"value": each.show(getattr(settings, each.field)), "origin": origins[each.field]}
+            for each in settings_of(schema)
+        }
+        lines = (f"{name:20} {row['value']:32} {row['origin']}" for name, row in rows.items())
+        click.echo(json.dumps(rows) if as_json else "\n".join(lines))
+
+
+for _role, _schema in SCHEMAS.items():
+    _add_check(_role, _schema)
+
+
+def _prepare(schema: type[Settings], role: str, flags: dict[str, Any]) -> tuple[Settings, dict[str, str]]:
+    settings, origins = read_settings(schema, role, flags)
+    start_logging(settings.log_level, settings.log_format)
+    check_variables()
+    return settings, origins

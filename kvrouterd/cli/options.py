@@ -1,0 +1,58 @@
+"""What the subcommands share: flags made from a schema, and examples in the help."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvrouterd.settings.fields import settings_of
+from kvrouterd.settings.sources import CONFIG_VARIABLE, Schema, load
+from kvrouterd.settings.values import SWITCH
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def examples(*commands: str) -> str:
+    """An epilog that click does not wrap."""
+    return "\b\nExamples:\n" + "\n".join(f"  kvrouterd {command}" for command in commands)
+
+
+def setting_options(schema: Any) -> Callable[[Any], Any]:
+    """Adds --config, and a flag for each setting. Pass what they give to `read_settings`."""
+
+    def decorate(command: Any) -> Any:
+        for each in reversed(settings_of(schema)):
+            meaning = each.meaning + (" Repeatable." if each.kind.gather else "")
+            meaning += f"  [default: {each.default_text}]" if each.default_text else ""
+            if each.kind is SWITCH:
+                option = click.option(
+                    f"--{each.name}/--no-{each.name}", each.field, default=None, help=meaning
+                )
+            else:
+                option = click.option(
+                    f"--{each.name}",
+                    each.field,
+                    multiple=bool(each.kind.gather),
+                    metavar=each.kind.metavar,
+                    help=meaning,
+                )
+            command = option(command)
+        return click.option(
+            "--config",
+            type=Path,
+            envvar=CONFIG_VARIABLE,
+            metavar="FILE",
+            help="A TOML file. Variables such as KVROUTERD_LOG_LEVEL override it, and flags override both.",
+        )(command)
+
+    return decorate
+
+
+def read_settings(schema: type[Schema], role: str, flags: dict[str, Any]) -> tuple[Schema, dict[str, str]]:
+    texts = {
+        field: list(value) if isinstance(value, tuple) else [str(value)]
+        for field, value in flags.items()
+        if value is not None
+    }
+    return load(schema, role, texts, flags["config"])

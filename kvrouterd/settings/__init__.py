@@ -1,0 +1,1 @@
+"""The daemons' settings: one schema behind flags, variables and a TOML file."""

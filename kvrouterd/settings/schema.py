@@ -1,0 +1,121 @@
+"""Every setting of the daemons. Each is a flag, a variable, a key of the file and a row of the docs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvrouterd.errors import SettingsError
+from kvrouterd.router.scoring import Weights
+from kvrouterd.serving.address import Address
+from kvrouterd.settings.fields import Derived, choice, repeated, setting
+from kvrouterd.settings.values import (
+    ADDRESS,
+    DIRECTORY,
+    DURATION,
+    FILE,
+    HTTP_URL,
+    INDEX_URL,
+    NAME,
+    SIZE,
+    SWITCH,
+    TEXT,
+    WEIGHT,
+)
+from kvrouterd_client._client import DEFAULT_STATE_DIR, SOCKET_NAME
+from kvrouterd_client._identity import EVENT_HASH_PARTS
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaemonSettings:
+    listen: Address
+    http: Address
+    insecure: bool = setting(SWITCH, "false", "Allow --listen beyond loopback, with no authentication.")
+    log_level: str = setting(
+        choice("debug", "info", "warning", "error"), "info", "Logs go to standard error."
+    )
+    log_format: str = setting(choice("text", "json"), "text", "Either has one line for each record.")
+
+    def __post_init__(self) -> None:
+        if not (self.listen.is_loopback or self.insecure):
+            raise SettingsError(
+                f"--listen {self.listen} is beyond loopback, and there is no authentication: "
+                "add --insecure if the network is trusted"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings(DaemonSettings):
+    listen: Address = setting(ADDRESS, "127.0.0.1:7400", "Serves nodes and gateways over gRPC.")
+    http: Address = setting(
+        ADDRESS, "127.0.0.1:7401", "Serves /metrics, /healthz, /readyz, and routing as JSON."
+    )
+    node_expiry_s: float = setting(DURATION, "10s", "Forget a node that is silent this long.", "node-expiry")
+    index_url: str = setting(INDEX_URL, "memory", "Or redis://HOST:PORT, for Valkey or Redis.", "index")
+    weight_engine: float = setting(
+        WEIGHT, str(Weights.engine), "The worth of a page in the engine's own cache."
+    )
+    weight_host: float = setting(WEIGHT, str(Weights.host), "The worth of a page in a node's pool.")
+    weight_load: float = setting(
+        WEIGHT, str(Weights.load), "The cost of each request that a node is busy with."
+    )
+    weight_distance: float = setting(
+        WEIGHT,
+        str(Weights.distance),
+        "In choosing a source: the requests of load that a step further away is worth.",
+    )
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.weight_engine, self.weight_host, self.weight_load, self.weight_distance)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSettings(DaemonSettings):
+    listen: Address = setting(ADDRESS, "127.0.0.1:7410", "Serves other nodes over gRPC.")
+    http: Address = setting(ADDRESS, "127.0.0.1:7411", "Serves /metrics, /healthz and /readyz.")
+    advertise: Address = setting(
+        ADDRESS, Derived("--listen", lambda above: above["listen"]), "Where other nodes reach this one."
+    )
+    routers: Sequence[Address] = setting(
+        repeated(ADDRESS),
+        None,
+        "A name may stand for several. Without one, the node is a local cache.",
+        "router",
+    )
+    state_dir: Path = setting(
+        DIRECTORY, str(DEFAULT_STATE_DIR), "Holds the pool. Put it on tmpfs, one node to a folder."
+    )
+    socket: Path = setting(
+        FILE,
+        Derived(f"{SOCKET_NAME} in --state-dir", lambda above: above["state_dir"] / SOCKET_NAME),
+        "Serves engines.",
+    )
+    host_pool_bytes: int = setting(
+        SIZE, "1GiB", "Memory for the pages of all models, taken at start.", "host-pool"
+    )
+    verify_checksums: bool = setting(
+        SWITCH,
+        "true",
+        "Have clients check what they load. Without it, flipped bits reach the model.",
+        "checksums",
+    )
+    span_gaps: bool = setting(SWITCH, "false", "Let owners send across small gaps in place of packing pages.")
+    host: str = setting(TEXT, "", "Sources on the same host are preferred.", "host-label")
+    zone: str = setting(TEXT, "", "Then those in the same zone.", "zone-label")
+    engine_url: str = setting(HTTP_URL, "", "Where gateways reach this node's engine.")
+    engine_model: str = setting(NAME, "", "The model that it serves, as gateways name it.")
+    engine_events: str = setting(TEXT, "", "The ZMQ endpoint of its KV events, such as tcp://127.0.0.1:5557.")
+    engine_events_bind: bool = setting(SWITCH, "false", "Listen there, for an engine that connects.")
+    engine: str = setting(choice(*EVENT_HASH_PARTS), "vllm", "Whose events they are.")
+
+    def __post_init__(self) -> None:
+        if self.engine_events and not self.engine_model:
+            raise SettingsError("--engine-events needs --engine-model, since events do not name their model")
+        if self.advertise.is_wildcard:
+            raise SettingsError(
+                f"cannot advertise the wildcard {self.advertise}: give --advertise an address to reach"
+            )
+        super().__post_init__()
+
+
+SCHEMAS: dict[str, type[DaemonSettings]] = {"node": NodeSettings, "router": RouterSettings}
