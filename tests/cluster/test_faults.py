@@ -154,7 +154,7 @@ from tests.support import Engine
 def stop_first(copy):
     def stopping(*arguments):
         CopyPlan.gather, CopyPlan.scatter = originals
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
         copy(*arguments)
     return stopping
 
