@@ -3,6 +3,7 @@
 from kvrouterd_client._cache import Cache
 from kvrouterd_client._capacity import Footprint
 from kvrouterd_client._client import Client
+from kvrouterd_client._credentials import Credentials
 from kvrouterd_client._group import Group
 from kvrouterd_client._hashing import page_hashes
 from kvrouterd_client._results import LookupResult, Result, Status, TakeResult
@@ -14,6 +15,7 @@ __all__ = [
     "Cache",
     "Claim",
     "Client",
+    "Credentials",
     "Footprint",
     "Group",
     "Load",

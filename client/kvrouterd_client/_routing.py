@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from kvrouterd_client._arguments import seconds, text
+from kvrouterd_client._credentials import Credentials, call_metadata, certificates, new_channel
 from kvrouterd_client._proto import router_pb2, router_pb2_grpc
 from kvrouterd_client._wire import GRPC_OPTIONS, check_hashes, join_hashes
 
@@ -87,15 +88,15 @@ def prompt_message(
 class RouterClient:
     """Thread-safe and blocking. It asks the routers in turn, and raises ConnectionError if none answers."""
 
-    def __init__(self, *addresses: str, timeout: float = 1.0) -> None:
+    def __init__(self, *addresses: str, timeout: float = 1.0, credentials: Credentials | None = None) -> None:
         for address in addresses or ("",):
             if not text("address", address).rpartition(":")[2].isdigit() or address.isdigit():
                 raise ValueError(f"a router's address must be HOST:PORT, not {address!r}")
         self._timeout_s = seconds("timeout", timeout)
-        self._channels = [
-            grpc.insecure_channel(f"dns:///{address}", options=_CHANNEL_OPTIONS) for address in addresses
-        ]
-        self._stubs = [router_pb2_grpc.RouterServiceStub(channel) for channel in self._channels]
+        if not isinstance(credentials, Credentials | None):
+            raise ValueError(f"credentials must be Credentials, not {type(credentials).__name__}")
+        self._addresses, self._credentials = addresses, credentials or Credentials()
+        self._connect()
         self._preferred = 0
 
     def match(self, model: str, hashes: Sequence[bytes], *, tenant: str = "") -> Match:
@@ -118,12 +119,25 @@ class RouterClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _connect(self) -> None:
+        """Channels that this replaces close when their last call has ended."""
+        self._certificates = certificates(self._credentials)
+        self._channels = [
+            new_channel(grpc, each, self._credentials, _CHANNEL_OPTIONS) for each in self._addresses
+        ]
+        self._stubs = [router_pb2_grpc.RouterServiceStub(channel) for channel in self._channels]
+
     def _ask(self, method: str, request: Any) -> Any:
+        if certificates(self._credentials) is not self._certificates:
+            self._connect()
+        metadata = call_metadata(self._credentials)
         response, causes, first = None, [], self._preferred
         for number in (*range(first, len(self._stubs)), *range(first)):
             try:
                 call = getattr(self._stubs[number], method)
-                (response,) = call(iter([request]), timeout=self._timeout_s / len(self._stubs))
+                (response,) = call(
+                    iter([request]), timeout=self._timeout_s / len(self._stubs), metadata=metadata
+                )
             except grpc.RpcError as error:
                 causes.append(error.details() or error.code().name)
                 continue

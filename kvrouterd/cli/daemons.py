@@ -8,6 +8,7 @@ import click
 
 from kvrouterd.cli.options import examples, json_option, read_settings, setting_options
 from kvrouterd.serving.logs import start_logging
+from kvrouterd.serving.security import policy
 from kvrouterd.settings.fields import settings_of
 from kvrouterd.settings.schema import SCHEMAS, DaemonSettings, NodeSettings, RouterSettings
 from kvrouterd.settings.sources import check_variables
@@ -39,7 +40,8 @@ def node(**flags: Any) -> None:
     from kvrouterd.serving.daemon import run_daemon
 
     # Whoever can open the socket is trusted with the whole pool.
-    os.umask(0o077)
+    os.umask({"600": 0o077, "660": 0o007, "666": 0o000}[settings.file_mode])
+    policy.advertised = str(settings.advertise)
     run_daemon(running_node(settings))
 
 
@@ -75,4 +77,5 @@ def _prepare(schema: type[Settings], role: str, flags: dict[str, Any]) -> tuple[
     settings, origins = read_settings(schema, role, flags)
     start_logging(settings.log_level, settings.log_format)
     check_variables()
+    policy.credentials, policy.mutual_tls = settings.credentials(), settings.mutual_tls
     return settings, origins

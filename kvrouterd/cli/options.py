@@ -1,12 +1,15 @@
 """What the subcommands share: flags made from a schema, and examples in the help."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from kvrouterd.serving.security import policy
 from kvrouterd.settings.fields import settings_of
+from kvrouterd.settings.schema import CredentialSettings
 from kvrouterd.settings.sources import CONFIG_VARIABLE, Schema, load
 from kvrouterd.settings.values import SWITCH
 
@@ -56,3 +59,18 @@ def read_settings(schema: type[Schema], role: str, flags: dict[str, Any]) -> tup
         if value is not None
     }
     return load(schema, role, texts, flags["config"])
+
+
+def credential_options(command: Callable[..., None]) -> Any:
+    """For a command that calls daemons: adds the token and TLS flags, which `open_channel` then uses."""
+
+    @functools.wraps(command)
+    def run(**flags: Any) -> None:
+        own = {
+            name: flags.pop(name)
+            for name in ("config", *(each.field for each in settings_of(CredentialSettings)))
+        }
+        policy.credentials = read_settings(CredentialSettings, "node", own)[0].credentials()
+        command(**flags)
+
+    return setting_options(CredentialSettings)(run)

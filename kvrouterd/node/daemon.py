@@ -57,8 +57,8 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         )
         for part in (
             background_tasks(),
-            grpc_server(settings.listen, "PeerService", add_peer_service, PeerService(node)),
-            grpc_server(settings.socket, "EngineService", add_engine_service, engines),
+            grpc_server(settings.listen, {add_peer_service: PeerService(node)}),
+            grpc_server(settings.socket, {add_engine_service: engines}),
             http_server(settings.http, node.metrics.registry),
         ):
             await stack.enter_async_context(part)

@@ -55,7 +55,7 @@ class Inventory:
 
     async def _stream(self, router: Address) -> None:
         """Returns, without an error, when it has stood by for another stream and that one has ended."""
-        async with open_channel(router) as channel:
+        async with open_channel(router, configured=True) as channel:
             call = router_pb2_grpc.RouterServiceStub(channel).Inventory()
             async with asyncio.timeout(_ANSWER_TIMEOUT_S):
                 await call.write(

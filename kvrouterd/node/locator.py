@@ -154,6 +154,7 @@ class Locator:
                 router,
                 lambda channel: router_pb2_grpc.RouterServiceStub(channel).Locate(),
                 router_pb2.LocateRequest,
+                configured=True,
             )
         stream, wait_s = self._streams[router], min(timeout_s, _PATIENCE_S)
         try:

@@ -24,12 +24,18 @@ _MAX_QUERIES = 4096
 
 
 class QueryStream:
-    def __init__(self, address: Address, start: Callable[[grpc.aio.Channel], Any], request_type: Any) -> None:
+    def __init__(
+        self,
+        address: Address,
+        start: Callable[[grpc.aio.Channel], Any],
+        request_type: Any,
+        configured: bool = False,
+    ) -> None:
         self.failure: str | None = None
         self.warming_up = False
         self._outbox: Outbox[Any] = Outbox(_MAX_QUERIES)
         self._waiting: deque[asyncio.Future[router_pb2.Holdings]] = deque()
-        self._task = spawn(self._run(address, start, request_type))
+        self._task = spawn(self._run(address, start, request_type, configured))
 
     def ask(self, query: Any) -> asyncio.Future[router_pb2.Holdings]:
         if len(self._waiting) >= _MAX_QUERIES:
@@ -48,17 +54,17 @@ class QueryStream:
                 future.set_exception(StreamError(cause))
 
     async def _run(
-        self, address: Address, start: Callable[[grpc.aio.Channel], Any], request_type: Any
+        self, address: Address, start: Callable[[grpc.aio.Channel], Any], request_type: Any, configured: bool
     ) -> None:
-        async with open_channel(address) as channel:
-            call = start(channel)
-            try:
+        try:
+            async with open_channel(address, configured=configured) as channel:
+                call = start(channel)
                 await until_first_ends(
                     self._read_answers(call),
                     self._outbox.pump(lambda queries: call.write(request_type(queries=queries))),
                 )
-            except STREAM_ERRORS as error:
-                self.fail(describe(error))
+        except STREAM_ERRORS as error:
+            self.fail(describe(error))
 
     async def _read_answers(self, call: Any) -> None:
         while True:

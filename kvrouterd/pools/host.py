@@ -43,12 +43,14 @@ def create_host_pool(state_dir: Path, size_bytes: int, incarnation: int) -> Iter
     path = state_dir.absolute() / FILE_NAME
     with ExitStack() as cleanup:
         try:
-            state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            state_dir.mkdir(mode=0o755, parents=True, exist_ok=True)
             folder = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)
             cleanup.callback(os.close, folder)
             fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
             path.unlink(missing_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            descriptor = os.open(
+                path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666
+            )  # Less the umask: --file-mode.
             cleanup.callback(os.close, descriptor)
             cleanup.callback(path.unlink, missing_ok=True)
             memory = _allocate(descriptor, _pool.HEADER_BYTES + size_bytes, state_dir)

@@ -32,10 +32,14 @@ async def running_router(settings: RouterSettings) -> AsyncIterator[None]:
         service = RouterService(directory, queries, settings.node_expiry_s, registry)
         for part in (
             background_tasks(),
-            grpc_server(settings.listen, "RouterService", add_router_service, service, service.ready),
+            grpc_server(settings.listen, {add_router_service: service}, service.ready),
             http_server(settings.http, registry, service.ready, http.routes(queries)),
         ):
             await stack.enter_async_context(part)
+        if settings.https:
+            await stack.enter_async_context(
+                http_server(settings.https, registry, service.ready, http.routes(queries), tls=True)
+            )
         stack.callback(service.begin_stop)
         spawn(service.warm_up())
         log.info("router listening: gRPC on %s, HTTP on %s", settings.listen, settings.http)

@@ -12,6 +12,7 @@ from typing import Any
 import uvloop
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, disable_created_metrics
 
+from kvrouterd.serving.security import refused_calls
 from kvrouterd_client._version import __version__
 
 log = logging.getLogger(__name__)
@@ -78,6 +79,7 @@ def new_registry(role: str) -> CollectorRegistry:
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
+    registry.register(refused_calls)
     build = Gauge("kvrouterd_build_info", "Always 1.", ["role", "version", "python"], registry=registry)
     build.labels(role, __version__, platform.python_version()).set(1)
     return registry

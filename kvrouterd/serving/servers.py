@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,11 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from kvrouterd.errors import StartupError
+from kvrouterd.serving import security
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.streams import STREAM_ERRORS, describe
+from kvrouterd_client._proto.proof_pb2_grpc import add_ProofServiceServicer_to_server
 from kvrouterd_client._wire import MAX_MESSAGE_BYTES, unix_target
 
 log = logging.getLogger(__name__)
@@ -34,30 +36,40 @@ _SERVER_OPTIONS = [
 @asynccontextmanager
 async def grpc_server(
     where: Address | Path,
-    service: str,
-    add: Callable[[Any, grpc.aio.Server], None],
-    servicer: object,
+    servicers: Mapping[Callable[[Any, grpc.aio.Server], None], object],
     ready: asyncio.Event | None = None,
 ) -> AsyncIterator[None]:
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
-    add(servicer, server)
+    """Each key is a generated `add_..._to_server`. A socket is guarded by its mode alone."""
+    on_network = isinstance(where, Address)
+    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=[security.Gate()] if on_network else [])
+    if on_network:
+        servicers = {**servicers, add_ProofServiceServicer_to_server: security.ProofService()}
+    services = []
+    for add, servicer in servicers.items():
+        add(servicer, server)
+        services.append(
+            "kvrouterd.v1." + add.__name__.removeprefix("add_").removesuffix("Servicer_to_server")
+        )
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
 
     async def report_health(status: Any, after: asyncio.Event | None = None) -> None:
         if after:
             await after.wait()
-        for name in ("", f"kvrouterd.v1.{service}"):
+        for name in ("", *services):
             await checks.set(name, status)
 
     await report_health(health_pb2.HealthCheckResponse.NOT_SERVING)
     spawn(report_health(health_pb2.HealthCheckResponse.SERVING, after=ready))
-    reflection.enable_server_reflection(
-        [f"kvrouterd.v1.{service}", health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
+    reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
         _check_can_listen(where)
-        server.add_insecure_port(unix_target(where) if isinstance(where, Path) else str(where))
+        if isinstance(where, Path):
+            server.add_insecure_port(unix_target(where))
+        elif security.uses_tls():
+            server.add_secure_port(str(where), security.grpc_server_credentials())
+        else:
+            server.add_insecure_port(str(where))
     except (OSError, RuntimeError) as error:
         raise _cannot_listen(where, error) from None
     await server.start()
@@ -74,8 +86,12 @@ async def http_server(
     registry: CollectorRegistry,
     ready: asyncio.Event | None = None,
     routes: Iterable[web.RouteDef] = (),
+    tls: bool = False,
 ) -> AsyncIterator[None]:
-    """Start it last and stop it first: while it answers, the daemon is up and its event loop is alive."""
+    """Start it last and stop it first: while it answers, the daemon is up and its event loop is alive.
+
+    Metrics and health need no credentials, and `routes` do.
+    """
 
     async def ok(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -88,7 +104,7 @@ async def http_server(
         )
 
     app = web.Application(client_max_size=MAX_MESSAGE_BYTES)
-    app.add_routes(routes)
+    app.add_routes(web.route(each.method, each.path, _guarded(each.handler, tls)) for each in routes)
     app.add_routes(
         [
             web.get("/metrics", make_aiohttp_handler(registry)),
@@ -100,12 +116,31 @@ async def http_server(
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, where.host, where.port).start()
+            await web.TCPSite(
+                runner, where.host, where.port, ssl_context=security.https_context() if tls else None
+            ).start()
         except OSError as error:
             raise _cannot_listen(where, error) from None
         yield
     finally:
         await runner.cleanup()
+
+
+def _guarded(handler: Any, over_tls: bool) -> Any:
+    needs_tls = security.uses_tls() and not over_tls
+
+    async def handle(request: web.Request) -> Any:
+        if needs_tls:
+            return web.json_response(
+                {"error": "with TLS on, this call is served at --https only"}, status=403
+            )
+        if not security.admits(request.headers.get("Authorization", "")):
+            return web.json_response(
+                {"error": security.TOKEN_REFUSAL}, status=401, headers={"WWW-Authenticate": "Bearer"}
+            )
+        return await handler(request)
+
+    return handle
 
 
 async def serve_stream(context: Any, handler: Awaitable[None]) -> None:
@@ -126,7 +161,7 @@ def _check_can_listen(where: Address | Path) -> None:
         family = socket.AF_INET6 if ":" in where.host else socket.AF_INET
         socket.create_server((where.host, where.port), family=family).close()
         return
-    where.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    where.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         # gRPC would unlink a live daemon's socket without a word.

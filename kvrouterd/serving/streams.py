@@ -2,11 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import grpc
 
+from kvrouterd.serving import security
 from kvrouterd.serving.address import Address
+from kvrouterd_client._credentials import call_metadata, new_channel
 from kvrouterd_client._wire import GRPC_OPTIONS, PROTOCOL_VERSION
 
 Item = TypeVar("Item")
@@ -80,8 +84,31 @@ async def messages(stream: Any) -> AsyncIterator[Any]:
         yield message
 
 
-def open_channel(address: Address) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(f"dns:///{address}", options=GRPC_OPTIONS)
+@asynccontextmanager
+async def open_channel(address: Address, *, configured: bool = False) -> AsyncIterator[Any]:
+    """A channel whose calls carry this process's credentials and protocol version.
+
+    `configured` is for an address that the operator gave, as a router's always is. Any other may come from
+    a hint, and is told nothing until it has proved that it is a node of this fleet.
+    """
+    async with new_channel(grpc.aio, str(address), security.policy.credentials, GRPC_OPTIONS) as channel:
+        if not configured:
+            await security.demand_proof(channel, address)
+        yield _Signing(channel)
+
+
+class _Signing:
+    """Takes a channel's place in a stub. An interceptor would cost each message a turn of the event loop."""
+
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self._channel = channel
+
+    def __getattr__(self, arity: str) -> Callable[..., Any]:
+        def method(*arguments: Any, **options: Any) -> Callable[..., Any]:
+            call = getattr(self._channel, arity)(*arguments, **options)
+            return partial(call, metadata=call_metadata(security.policy.credentials))
+
+        return method
 
 
 def describe(error: BaseException) -> str:
@@ -92,4 +119,4 @@ def describe(error: BaseException) -> str:
 
 def check_version(theirs: int) -> None:
     if theirs != PROTOCOL_VERSION:
-        raise ValueError(f"protocol version {theirs} is not supported: this daemon speaks {PROTOCOL_VERSION}")
+        raise ValueError(security.version_refusal(theirs))

@@ -7,7 +7,7 @@ from pathlib import Path
 from kvrouterd.errors import SettingsError
 from kvrouterd.router.scoring import Weights
 from kvrouterd.serving.address import Address
-from kvrouterd.settings.fields import Derived, choice, repeated, setting
+from kvrouterd.settings.fields import Derived, choice, repeated, setting, settings_of
 from kvrouterd.settings.values import (
     ADDRESS,
     DIRECTORY,
@@ -22,25 +22,61 @@ from kvrouterd.settings.values import (
     WEIGHT,
 )
 from kvrouterd_client._client import DEFAULT_STATE_DIR, SOCKET_NAME
+from kvrouterd_client._credentials import DEFAULT_TLS_NAME, Credentials
 from kvrouterd_client._identity import EVENT_HASH_PARTS
 
 
 @dataclass(frozen=True, kw_only=True)
-class DaemonSettings:
+class CredentialSettings:
+    token_file: Path | None = setting(
+        FILE, None, "The fleet's shared tokens, one to a line. The first is sent, and all are accepted."
+    )
+    tls_ca: Path | None = setting(FILE, None, "Turns TLS on: the fleet's certificate authority, in PEM.")
+    tls_cert: Path | None = setting(FILE, None, "This end's certificate, as a server and as a client.")
+    tls_key: Path | None = setting(FILE, None, "Its private key.")
+    tls_name: str = setting(NAME, DEFAULT_TLS_NAME, "The DNS name that each daemon's certificate must have.")
+
+    def credentials(self) -> Credentials:
+        try:
+            return Credentials(
+                token_file=self.token_file,
+                tls_ca=self.tls_ca,
+                tls_cert=self.tls_cert,
+                tls_key=self.tls_key,
+                tls_name=self.tls_name,
+            )
+        except ValueError as error:
+            raise SettingsError(str(error)) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaemonSettings(CredentialSettings):
     listen: Address
     http: Address
-    insecure: bool = setting(SWITCH, "false", "Allow --listen beyond loopback, with no authentication.")
+    mutual_tls: bool = setting(SWITCH, "true", "With TLS on, callers must have a certificate too.")
+    insecure: bool = setting(
+        SWITCH, "false", "Allow serving beyond loopback with neither a token nor mutual TLS."
+    )
     log_level: str = setting(
         choice("debug", "info", "warning", "error"), "info", "Logs go to standard error."
     )
     log_format: str = setting(choice("text", "json"), "text", "Either has one line for each record.")
 
     def __post_init__(self) -> None:
-        if not (self.listen.is_loopback or self.insecure):
-            raise SettingsError(
-                f"--listen {self.listen} is beyond loopback, and there is no authentication: "
-                "add --insecure if the network is trusted"
-            )
+        if len({not self.tls_ca, not self.tls_cert, not self.tls_key}) > 1:
+            raise SettingsError("TLS needs all of --tls-ca, --tls-cert and --tls-key")
+        if self.token_file or (self.tls_ca and self.mutual_tls) or self.insecure:
+            return
+        for each in settings_of(self):
+            address = getattr(self, each.field)
+            if self._serves_calls(each.name) and address and not address.is_loopback:
+                raise SettingsError(
+                    f"--{each.name} {address} is beyond loopback, and there is no authentication: "
+                    "give --token-file or mutual TLS, or --insecure if the network is trusted"
+                )
+
+    def _serves_calls(self, name: str) -> bool:
+        return name.endswith("listen")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +84,9 @@ class RouterSettings(DaemonSettings):
     listen: Address = setting(ADDRESS, "127.0.0.1:7400", "Serves nodes and gateways over gRPC.")
     http: Address = setting(
         ADDRESS, "127.0.0.1:7401", "Serves /metrics, /healthz, /readyz, and routing as JSON."
+    )
+    https: Address | None = setting(
+        ADDRESS, None, "With TLS on, routing as JSON is served here, and only here."
     )
     node_expiry_s: float = setting(DURATION, "10s", "Forget a node that is silent this long.", "node-expiry")
     index_url: str = setting(INDEX_URL, "memory", "Or redis://HOST:PORT, for Valkey or Redis.", "index")
@@ -63,6 +102,14 @@ class RouterSettings(DaemonSettings):
         str(Weights.distance),
         "In choosing a source: the requests of load that a step further away is worth.",
     )
+
+    def __post_init__(self) -> None:
+        if self.https and not self.tls_ca:
+            raise SettingsError("--https needs --tls-ca, --tls-cert and --tls-key")
+        super().__post_init__()
+
+    def _serves_calls(self, name: str) -> bool:
+        return name == ("https" if self.tls_ca else "http") or super()._serves_calls(name)
 
     @property
     def weights(self) -> Weights:
@@ -89,6 +136,11 @@ class NodeSettings(DaemonSettings):
         FILE,
         Derived(f"{SOCKET_NAME} in --state-dir", lambda above: above["state_dir"] / SOCKET_NAME),
         "Serves engines.",
+    )
+    file_mode: str = setting(
+        choice("600", "660", "666"),
+        "600",
+        "The mode of the socket and the pool: for the node's user, its group too, or anyone.",
     )
     host_pool_bytes: int = setting(
         SIZE, "1GiB", "Memory for the pages of all models, taken at start.", "host-pool"

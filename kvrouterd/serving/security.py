@@ -1,0 +1,149 @@
+"""Who may call this process, and whom it trusts. `servers` and `open_channel` apply it to every service."""
+
+import asyncio
+import hmac
+import secrets
+import ssl
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+from prometheus_client import Counter
+
+from kvrouterd.serving.address import Address
+from kvrouterd_client._credentials import VERSION_HEADER, Certificates, Credentials, certificates, tokens
+from kvrouterd_client._proto import proof_pb2, proof_pb2_grpc
+from kvrouterd_client._version import __version__
+from kvrouterd_client._wire import PROTOCOL_VERSION
+
+TOKEN_REFUSAL = "the token is missing or wrong: check --token-file at both ends"
+_OPEN_SERVICES = ("/grpc.health.v1.Health/", "/kvrouterd.v1.ProofService/")
+_PROOF_TIMEOUT_S = 2.0
+# Lets the caller finish its first write, or gRPC would hide the cause from it.
+_REFUSAL_DELAY_S = 0.05
+
+refused_calls = Counter(
+    "kvrouterd_refused_calls", "Calls refused for their token or protocol version.", ["reason"], registry=None
+)
+_refused = {reason: refused_calls.labels(reason) for reason in ("token", "version")}
+
+
+@dataclass
+class Policy:
+    credentials: Credentials = field(default_factory=Credentials)
+    mutual_tls: bool = True
+    # Only a node has one.
+    advertised: str = ""
+
+
+# One for the process, so that no listener or channel can be made without it. The command line fills it in.
+policy = Policy()
+
+
+def version_refusal(theirs: object) -> str:
+    return (
+        f"protocol version {theirs} is not supported: this is kvrouterd {__version__}, "
+        f"which speaks version {PROTOCOL_VERSION}. Upgrade the older of the two"
+    )
+
+
+def admits(authorization: str) -> bool:
+    if not (accepted := tokens(policy.credentials)):
+        return True
+    scheme, _, token = authorization.partition(" ")
+    offered = token.strip().encode(errors="replace")
+    matches = [hmac.compare_digest(offered, each.encode()) for each in accepted]
+    if scheme.lower() == "bearer" and any(matches):
+        return True
+    _refused["token"].inc()
+    return False
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    """Runs once for each call, before any of its messages is read."""
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        metadata = dict(details.invocation_metadata or ())
+        if not details.method.startswith(_OPEN_SERVICES) and not admits(metadata.get("authorization", "")):
+            return _refusal(grpc.StatusCode.UNAUTHENTICATED, TOKEN_REFUSAL)
+        # Tools such as grpcurl name no version.
+        if (theirs := metadata.get(VERSION_HEADER)) not in (None, str(PROTOCOL_VERSION)):
+            _refused["version"].inc()
+            return _refusal(grpc.StatusCode.FAILED_PRECONDITION, version_refusal(str(theirs)[:20]))
+        return await continuation(details)
+
+
+def _refusal(code: grpc.StatusCode, cause: str) -> Any:
+    async def refuse(_: Any, context: Any) -> None:
+        await asyncio.sleep(_REFUSAL_DELAY_S)
+        await context.abort(code, cause)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+class ProofService:
+    async def Prove(self, request: proof_pb2.ProveRequest, _: Any) -> proof_pb2.ProveResponse:
+        proofs = [
+            _proof(token, policy.advertised, request.nonce[:64]) for token in tokens(policy.credentials)
+        ]
+        return proof_pb2.ProveResponse(address=policy.advertised, proofs=proofs)
+
+
+async def demand_proof(channel: grpc.aio.Channel, address: Address) -> None:
+    """Raises ValueError unless whoever listens at `address` has our token, or we have none."""
+    if not (own := tokens(policy.credentials)):
+        return
+    request = proof_pb2.ProveRequest(nonce=secrets.token_bytes(16))
+    answer = await proof_pb2_grpc.ProofServiceStub(channel).Prove(request, timeout=_PROOF_TIMEOUT_S)
+    if answer.address != str(address):
+        raise ValueError(f"it is not the node that advertises {address}, so it gets no token")
+    expected = _proof(own[0], str(address), request.nonce)
+    if not any(hmac.compare_digest(expected, proof) for proof in answer.proofs):
+        raise ValueError("it does not have our token: check --token-file at both ends")
+
+
+def _proof(token: str, address: str, nonce: bytes) -> bytes:
+    return hmac.digest(token.encode(), address.encode() + b"\0" + nonce, "sha256")
+
+
+def uses_tls() -> bool:
+    return certificates(policy.credentials) is not None
+
+
+def grpc_server_credentials() -> grpc.ServerCredentials:
+    served = _certificates()
+
+    def configuration() -> Any:
+        pairs: Any = [(served.key, served.chain)]
+        return grpc.ssl_server_certificate_configuration(pairs, served.authority)
+
+    def before_handshake() -> Any:
+        nonlocal served
+        earlier, served = served, _certificates()
+        return None if served is earlier else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), before_handshake, policy.mutual_tls)
+
+
+def https_context() -> ssl.SSLContext:
+    def latest() -> ssl.SSLContext:
+        context = _certificates().server_context
+        context.verify_mode = ssl.CERT_REQUIRED if policy.mutual_tls else ssl.CERT_NONE
+        return context
+
+    def before_handshake(connection: Any, *_: object) -> None:
+        connection.context = latest()
+
+    first = latest()
+    first.sni_callback = before_handshake
+    # A resumed session would outlive its CA.
+    first.num_tickets = 0
+    first.options |= ssl.OP_NO_TICKET
+    return first
+
+
+def _certificates() -> Certificates:
+    found = certificates(policy.credentials)
+    assert found, "only called with TLS on"
+    return found
