@@ -155,19 +155,23 @@ class Cache:
         metadata_version: int = 0,
         timeout: float = 30.0,
         attempt: int = 0,
+        first_page: int = 0,
     ) -> Transfer[TakeResult]:
         """Fills the slots from an offer, waiting for it if need be. It is all or nothing.
 
         If the offer differs in tokens, metadata version or layout, it is `invalid` and writes no slot.
         The offer goes once every rank has taken it in one `attempt`, so number them if the ranks try again.
+        Pages before `first_page`, which the caller has already, are not fetched and need no slots.
         """
         tokens, version = (
             integer("tokens", tokens, minimum=1),
             integer("metadata_version", metadata_version, minimum=0),
         )
-        timeout, slots = seconds("timeout", timeout), self._slots(slots, tokens, written=True)
+        if integer("first_page", first_page, minimum=0) >= self._layout.pages_in(tokens):
+            raise ValueError(f"first_page {first_page} is past the pages of {tokens} tokens")
+        timeout, slots = seconds("timeout", timeout), self._slots(slots, tokens, True, first_page)
         request_id, attempt = text("request_id", request_id), integer("attempt", attempt, minimum=0)
-        taking = Taking(self._scope, timeout, request_id, slots, tokens, version, attempt)
+        taking = Taking(self._scope, timeout, request_id, slots, tokens, version, attempt, first_page)
         return self._hand_off(request_id, taking)
 
     def withdraw(self, request_id: str, timeout: float = DEFAULT_TIMEOUT_S) -> Transfer[Result]:
@@ -186,7 +190,7 @@ class Cache:
         self._handoffs[request_id, type(operation)] = operation
         return transfer
 
-    def _slots(self, slots: Any, tokens: int, written: bool) -> list[Integers]:
+    def _slots(self, slots: Any, tokens: int, written: bool, skipped: int = 0) -> list[Integers]:
         layout, pages = self._layout, self._layout.pages_in(tokens)
         if pages > MAX_REQUEST_PAGES:
             raise ValueError(f"{pages} pages exceed the limit of {MAX_REQUEST_PAGES} for one request")
@@ -198,7 +202,7 @@ class Cache:
             raise ValueError(f"slots must have one list for each of the {len(layout.groups)} groups")
         checked = []
         for index, (group, first_page) in enumerate(
-            zip(layout.groups, layout.first_pages(tokens), strict=True)
+            zip(layout.groups, layout.first_pages(tokens, skipped), strict=True)
         ):
             name = f"slots of group {index}" if self._slots_by_group else "slots"
             checked.append(integers(name, slots[index]))

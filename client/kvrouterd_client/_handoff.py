@@ -102,6 +102,7 @@ class Taking(Operation[TakeResult]):
         tokens: int,
         metadata_version: int,
         attempt: int,
+        first_page: int,
     ) -> None:
         super().__init__(scope, timeout_s)
         self._request_id, self._slots, self._tokens, self._metadata_version = (
@@ -110,7 +111,7 @@ class Taking(Operation[TakeResult]):
             tokens,
             metadata_version,
         )
-        self._attempt = attempt
+        self._attempt, self._first_page = attempt, first_page
         self._page = RecordPage(scope.layout, request_id)
         self._survey = Survey(self, self._page.layout, [self._page.name])
         self._record_pages: list[RecordPage] = []
@@ -180,7 +181,7 @@ class Taking(Operation[TakeResult]):
             return self._records[_writer(shard, ranks)].page_hashes(pages)
 
         legs = []
-        for index, first_page in enumerate(layout.first_pages(self._tokens)):
+        for index, first_page in enumerate(layout.first_pages(self._tokens, self._first_page)):
             shards = layout.groups[index].shards_among(ranks)
             legs += layout.legs(index, shards, range(first_page, pages), hashes, self._slots[index])
         self._deliver(legs)

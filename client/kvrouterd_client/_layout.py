@@ -77,8 +77,8 @@ class Layout:
     def pages_in(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def first_pages(self, tokens: int) -> list[int]:
-        return [int(group.first_page(tokens, self.page_tokens)) for group in self.groups]
+    def first_pages(self, tokens: int, at_least: int = 0) -> list[int]:
+        return [max(at_least, int(group.first_page(tokens, self.page_tokens))) for group in self.groups]
 
     def sources(self, index: int, shards: int) -> list[tuple[ShelfSpec, CopyPlan]]:
         """The shelves that hold this rank's part of a group, if that was stored in `shards` shards."""
@@ -157,6 +157,10 @@ class Availability:
             }
             for group, spec in zip(layout.groups, layout.specs, strict=True)
         ]
+
+    def present(self) -> Sequence[bool]:
+        found = [any_of(flags.values(), self._pages) for flags in self.by_shards]
+        return tuple(np.logical_and.reduce(found).tolist())
 
     def prefixes(self) -> Sequence[int]:
         """Every length, in pages, that is usable in all groups. Ascending."""

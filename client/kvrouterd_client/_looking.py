@@ -75,12 +75,14 @@ class Looking(Operation[LookupResult]):
         super().__init__(scope, timeout_s)
         self._survey = Survey(self, scope.layout, hashes, hint_json)
         self._prefixes: Sequence[int] = ()
+        self._present: Sequence[bool] = ()
 
     def _begin(self) -> None:
         self._survey.ask(self._on_answer)
 
     def _on_answer(self) -> None:
-        self._prefixes = self._survey.availability().prefixes()
+        availability = self._survey.availability()
+        self._prefixes, self._present = availability.prefixes(), availability.present()
         self.stop(*self._survey.outcome(self._pages))
 
     @property
@@ -88,4 +90,6 @@ class Looking(Operation[LookupResult]):
         return self._prefixes[-1] if self._prefixes else 0
 
     def _conclude(self, status: Status, detail: str) -> LookupResult:
-        return LookupResult(pages=self._pages, status=status, detail=detail, prefixes=self._prefixes)
+        return LookupResult(
+            pages=self._pages, status=status, detail=detail, prefixes=self._prefixes, present=self._present
+        )

@@ -37,6 +37,8 @@ class Result:
 class LookupResult(Result):
     prefixes: Sequence[int] = ()
     """Every length, in pages, that is usable in all groups, ascending. `pages` is the last, or 0."""
+    present: Sequence[bool] = ()
+    """For each page, whether every group and shard of it exists, also after a gap. Empty with no answer."""
 
 
 @dataclass(frozen=True, kw_only=True)

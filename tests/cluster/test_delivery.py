@@ -172,3 +172,11 @@ def test_a_prefix_counts_only_with_all_shards_which_never_mix(connect, fleet):
         reader.wait_for(hashes)
         assert summary(reader.load(hashes)) == (4, "ok")
         assert reader.has_pages_of(writer, 4)
+
+
+def test_a_lookup_shows_the_pages_after_a_gap(fleet, connect):
+    source, reader, hashes = Engine(connect(fleet.a), 4), Engine(connect(fleet.b), 4), new_hashes(4)
+    source.store(hashes, first=2).result()
+    reader.wait_for(hashes[2:])
+    found = reader.cache.lookup(hashes)
+    assert (found.pages, found.present) == (0, (False, False, True, True))

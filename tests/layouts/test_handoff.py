@@ -241,3 +241,14 @@ def test_withdrawing_ends_the_caches_own_take(connect, fleet, request_id):
     assert summary(take) == (0, "cancelled")
     with pytest.raises(ValueError, match="ttl must be more than 0"):
         cache.offer(request_id, [0], tokens=1, ttl=0)
+
+
+def test_a_take_leaves_out_the_pages_that_the_decoder_has(fleet, connect):
+    prefill, decode = Engine(connect(fleet.a), 4), Engine(connect(fleet.b), 4)
+    before = decode.kv.copy()
+    assert prefill.cache.offer("partial", range(4), tokens=60).result().status == "ok"
+    assert decode.cache.take("partial", [2, 3], tokens=60, first_page=2).result().status == "ok"
+    assert np.array_equal(decode.kv[:, 2:], prefill.kv[:, 2:])
+    assert np.array_equal(decode.kv[:, :2], before[:, :2])
+    with pytest.raises(ValueError, match="past the pages"):
+        decode.cache.take("partial", [], tokens=60, first_page=4)
