@@ -116,10 +116,12 @@ class Tracker(Generic[Key]):
     def add(self, key: Key, *transfers: Transfer[Any]) -> None:
         self._transfers.setdefault(key, []).extend(transfers)
 
+    def has_ended(self, key: Key) -> bool:
+        return all(transfer.done() for transfer in self._transfers[key])
+
     def pop_ended(self) -> dict[Key, list[Any]]:
         """The results of each key whose transfers have all ended, in the order added. It does not block."""
-        ended = [key for key, each in self._transfers.items() if all(transfer.done() for transfer in each)]
-        return {key: self.pop(key) for key in ended}
+        return {key: self.pop(key) for key in list(filter(self.has_ended, self._transfers))}
 
     def pop(self, key: Key) -> list[Any]:
         """Waits for a key's results, and forgets it."""

@@ -1,0 +1,138 @@
+"""Reads vLLM's configuration and tensors: what decides a page's bytes, and how ranks divide it."""
+
+import hashlib
+import json
+import logging
+import os
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import AttentionSpec
+
+from kvrouterd_client.connectors._core import Settings
+from kvrouterd_client.connectors._core_namespace import Namespace
+from kvrouterd_client.connectors.vllm._messages import GroupShape
+
+log = logging.getLogger("kvrouterd_client")
+
+_INCIDENTAL_CONFIG = ("_name_or_path", "_commit_hash", "transformers_version")
+
+
+def engine_format() -> dict[str, str]:
+    """Kernels may lay a page out anew in any release, and on a CPU they do for each instruction set."""
+    device = current_platform.device_type
+    if device == "cpu":
+        device = platform.machine() + "+amx" * torch.cpu._is_amx_tile_supported()
+    return {"engine": "vllm-" + ".".join(vllm.__version__.split(".")[:2]), "device": device}
+
+
+def namespace_of(settings: Settings, config: Any) -> Namespace:
+    model, cache, speculation = config.model_config, config.cache_config, config.speculative_config
+    if cache.prefix_caching_hash_algo.startswith("xxhash") and "PYTHONHASHSEED" not in os.environ:
+        log.warning("xxhash block hashes differ in each engine: to share pages, set PYTHONHASHSEED on all")
+    namespace = Namespace.of(settings, model.model_weights or model.model, model.revision)
+    if config.load_config.load_format == "dummy" and not settings.revision:
+        namespace = namespace.after_update()
+    namespace = namespace.with_format(
+        **engine_format(),
+        dtype=model.dtype,
+        kv_dtype=cache.cache_dtype,
+        state_dtype=f"{cache.mamba_cache_dtype}/{cache.mamba_ssm_cache_dtype}",
+        quantization=model.quantization,
+        config=_config_digest(model),
+    )
+    if speculation and speculation.draft_model_config:
+        draft = speculation.draft_model_config
+        name = "own" if draft.model == model.model else f"{draft.model}@{draft.revision}"
+        namespace = namespace.with_format(draft=f"{speculation.method}:{name}")
+    return namespace
+
+
+def _config_digest(model: Any) -> str:
+    """Covers overrides such as position scaling, which change the KV and leave the weights alone."""
+    text = json.dumps(_without_incidentals(model.hf_config.to_dict()), sort_keys=True, default=str)
+    if '"longrope"' in text or '"dynamic"' in text:
+        text += str(model.max_model_len)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _without_incidentals(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        str(key): _without_incidentals(each) for key, each in value.items() if key not in _INCIDENTAL_CONFIG
+    }
+
+
+def layer_specs(group: Any) -> Mapping[str, Any]:
+    # 0.35 keeps them on the group. 0.33 has one spec for a group, which holds the others if they differ.
+    holder = getattr(group, "kv_cache_spec", group)
+    return getattr(holder, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, holder)
+
+
+def describe_groups(
+    config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], stage: int
+) -> tuple[list[tuple[GroupShape, list[torch.Tensor]]], dict[str, int]]:
+    """Each cached group with its tensors, and each layer's place among those."""
+    ranks, groups = config.parallel_config.tensor_parallel_size, []
+    layer_numbers: dict[str, int] = {}
+    for index in cache_config.prefix_cacheable_group_ids:
+        specs = layer_specs(cache_config.kv_cache_groups[index])
+        names = [name for name in cache_config.kv_cache_groups[index].layer_names if name in tensors]
+        # Layers that share KV have one tensor.
+        owners = {tensors[name].data_ptr(): name for name in reversed(names) if name in specs}
+        owned = [name for name in names if owners.get(tensors[name].data_ptr()) == name]
+        if not owned:
+            continue
+        layer_numbers |= {name: owned.index(owners[tensors[name].data_ptr()]) for name in names}
+        pages = [_as_pages(name, tensors[name], specs[name]) for name in owned]
+        heads = {page.shape[2] for page in pages}
+        by_heads = len(heads) == 1 and all(_divides_by_heads(specs[name]) for name in owned)
+        shape = GroupShape(
+            stage=stage,
+            group=index,
+            page_tokens=specs[owned[0]].block_size,
+            layers=[(tuple(page.shape[1:]), page.dtype) for page in pages],
+            ranks=ranks,
+            head_axis=2 if by_heads else None,
+            kv_heads=heads.pop() * ranks // cache_config.kv_tp_replicas if by_heads else None,
+            is_state=not all(isinstance(specs[name], AttentionSpec) for name in owned),
+            kv_format={
+                "backend": "+".join(
+                    sorted(each.get_name() for each in get_current_attn_backends(config, owned))
+                ),
+                "layout": str(cache_config.kv_cache_layout),
+                "layers": hashlib.sha256(
+                    repr([_kind(name, specs[name]) for name in owned]).encode()
+                ).hexdigest()[:16],
+            },
+        )
+        groups.append((shape, pages))
+    return groups, layer_numbers
+
+
+def _as_pages(name: str, tensor: torch.Tensor, spec: Any) -> torch.Tensor:
+    """As [block, kernel block, head, token, content]: a kernel may cut one of the scheduler's blocks up."""
+    if tensor.ndim != 4 or spec.num_states % tensor.shape[2]:
+        raise ValueError(
+            f"kvrouterd does not know the KV layout of {name}: its shape is {tuple(tensor.shape)}"
+        )
+    return tensor.view(-1, spec.num_states // tensor.shape[2], *tensor.shape[1:])
+
+
+def _divides_by_heads(spec: Any) -> bool:
+    if not isinstance(spec, AttentionSpec):
+        return False
+    return bool(
+        spec.num_heads == 1 == spec.num_kv_heads
+        or (spec.num_head_slots, spec.state_content_bytes) == (None, None)
+    )
+
+
+def _kind(name: str, spec: Any) -> tuple[object, ...]:
+    return name, getattr(spec, "sliding_window", None), str(getattr(spec, "kv_quant_mode", None))

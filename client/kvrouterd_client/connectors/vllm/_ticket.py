@@ -1,0 +1,59 @@
+"""The `kv_transfer_params` that a prefill engine returns, and a decode engine is given."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_FIELD, _VERSION = "kvrouterd_handoff", 1
+_ID = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Its id starts with a digest of the prompt, so that no request can be given another prompt's KV."""
+
+    id: str
+    tokens: int
+
+    @classmethod
+    def issue(cls, request: Any, tokens: int, hash_tokens: int) -> "Ticket":
+        return cls(f"{_digest(request, tokens, hash_tokens)}-{secrets.token_hex(16)}", tokens)
+
+    @classmethod
+    def parse(cls, params: Mapping[str, Any]) -> "Ticket":
+        fields = params.get(_FIELD)
+        if not isinstance(fields, Mapping) or fields.get("version") != _VERSION:
+            raise ValueError(f"kv_transfer_params has no {_FIELD!r} of version {_VERSION}")
+        name, tokens = fields.get("id"), fields.get("tokens")
+        if not (isinstance(name, str) and _ID.fullmatch(name) and type(tokens) is int and tokens > 0):
+            raise ValueError(f"{_FIELD!r} is not as the prefill engine returned it")
+        return cls(name, tokens)
+
+    def fits(self, request: Any, hash_tokens: int) -> bool:
+        return self.tokens < request.num_prompt_tokens and self.id.startswith(
+            _digest(request, self.tokens, hash_tokens)
+        )
+
+    def to_params(self) -> dict[str, Any]:
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            _FIELD: {"version": _VERSION, "id": self.id, "tokens": self.tokens},
+        }
+
+
+def _digest(request: Any, tokens: int, hash_tokens: int) -> str:
+    """vLLM's hash of the full blocks, and for the rest, all that such a hash would cover."""
+    blocks, lora = tokens // hash_tokens, request.lora_request
+    facts = (
+        request.block_hashes[blocks - 1 : blocks] if blocks else [],
+        list(request.all_token_ids[blocks * hash_tokens : tokens]),
+        tokens,
+        request.cache_salt,
+        lora and (lora.lora_name, lora.lora_path),
+        [(item.identifier, item.mm_position.offset) for item in request.mm_features or ()],
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

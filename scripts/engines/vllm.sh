@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# usage: [VLLM_VERSIONS="0.33.0 0.35.0"] vllm.sh [PYTEST ARGUMENTS]
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+for version in ${VLLM_VERSIONS:-0.33.0 0.35.0}; do
+  folder=${XDG_CACHE_HOME:-$HOME/.cache}/kvrouterd-engines/vllm-$version
+  scripts/engines/install_vllm.sh "$folder" "$version"
+  echo "Testing vLLM $version"
+  KVROUTERD_TEST_VLLM=$folder/venv .venv/bin/python -m pytest -m engines tests/engines/test_vllm*.py "$@"
+done

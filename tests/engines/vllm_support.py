@@ -1,0 +1,176 @@
+"""Real `vllm serve` processes on a CPU, from the environment that scripts/engines/vllm.sh names."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import time
+import urllib.request
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvrouterd.cli.cluster import free_address, wait_until
+
+ROOT = Path(__file__).parents[2]
+MODULE = "kvrouterd_client.connectors.vllm"
+PAGE_TOKENS = 32
+_WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def program(name):
+    if "KVROUTERD_TEST_VLLM" not in os.environ:
+        raise RuntimeError(
+            "KVROUTERD_TEST_VLLM must name vLLM's environment: run scripts/test_engines.sh vllm"
+        )
+    return f"{os.environ['KVROUTERD_TEST_VLLM']}/bin/{name}"
+
+
+def environment(threads=1):
+    return os.environ | {
+        "PYTHONPATH": f"{ROOT}/client:{ROOT}/tests/engines/vllm_cpu",
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": str(threads),
+        "VLLM_SERVER_DEV_MODE": "1",  # For the endpoints that reset caches.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+
+
+def connector(node, policy="recompute", **options):
+    return {
+        "kv_connector": "KvrouterdConnector",
+        "kv_connector_module_path": MODULE,
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": policy,
+        "kv_connector_extra_config": {"address": node.address, **options},
+    }
+
+
+def download(model):
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    return model
+
+
+def new_prompt(tokens, vocabulary=range(100, 500)):
+    return random.choices(vocabulary, k=tokens)
+
+
+@dataclass
+class Answer:
+    tokens: list
+    logprobs: list
+    cached_tokens: int
+    params: dict | None
+
+    def is_like(self, other):
+        """The log probabilities would show damaged KV that happens not to change a token."""
+        pairs = zip(self.logprobs, other.logprobs, strict=True)
+        return self.tokens == other.tokens and all(abs(ours - theirs) < 1e-3 for ours, theirs in pairs)
+
+
+class Server:
+    def __init__(self, folder, model, transfer_config, *flags, threads=1):
+        self.model, self.http = str(model), free_address()
+        self._log = Path(folder) / f"vllm-{self.http.rpartition(':')[2]}.log"
+        command = [
+            *(
+                program("vllm"),
+                "serve",
+                self.model,
+                "--host",
+                "127.0.0.1",
+                "--port",
+                self.http.rpartition(":")[2],
+            ),
+            *("--dtype", "float32", "--enforce-eager", "--max-model-len", "2048"),
+            *("--kv-cache-memory-bytes", str(256 << 20), "--gpu-memory-utilization", "0.05"),
+            *("--block-size", str(PAGE_TOKENS), "--enable-prompt-tokens-details", "--skip-tokenizer-init"),
+            *(("--kv-transfer-config", json.dumps(transfer_config)) if transfer_config else ()),
+            *flags,
+        ]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, env=environment(threads), stdout=log, stderr=log, start_new_session=True
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(30)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_ready(self):
+        def is_ready():
+            assert self.process.poll() is None, f"vLLM exited; see {self._log}:\n{self.log[-3000:]}"
+            time.sleep(0.2)
+            with suppress(OSError), self.open("/health"):
+                return True
+
+        wait_until(is_ready, "vLLM to start", 600)
+        return self
+
+    def open(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            f"http://{self.http}{path}", data, {"Content-Type": "application/json"}
+        )
+        return _WITHOUT_PROXY.open(request, timeout=120)
+
+    def post(self, path, body=None):
+        with self.open(path, body or {}) as response:
+            return json.loads(response.read() or "null")
+
+    def body(self, prompt, tokens, **fields):
+        options = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        return {"model": self.model, "prompt": prompt, "max_tokens": tokens, **options, **fields}
+
+    def complete(self, prompt, tokens=8, **fields):
+        body = self.body(prompt, tokens, logprobs=0, return_tokens_as_token_ids=True, **fields)
+        response = self.post("/v1/completions", body)
+        choice, details = response["choices"][0], response["usage"].get("prompt_tokens_details") or {}
+        return Answer(
+            choice["token_ids"],
+            choice["logprobs"]["token_logprobs"],
+            details.get("cached_tokens", 0),
+            response.get("kv_transfer_params"),
+        )
+
+    def compute(self, prompt, tokens=8):
+        """The right answer, from no cache: a salt gives the prompt hashes that nobody has seen."""
+        return self.complete(prompt, tokens, cache_salt=os.urandom(8).hex())
+
+    def forget(self):
+        """Empties vLLM's own prefix cache, which it refuses to do until every save has ended."""
+        wait_until(lambda: self.post("/reset_prefix_cache")["success"], "vLLM's blocks to be free", 30)
+
+    def metric(self, name, **labels):
+        with self.open("/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def ended(self, operation, status="ok"):
+        return self.metric("vllm:kvrouterd_operations_total", operation=operation, status=status)
+
+    def pages(self, operation):
+        return self.metric("vllm:kvrouterd_pages_total", operation=operation)
