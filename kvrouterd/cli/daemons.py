@@ -20,7 +20,7 @@ Settings = TypeVar("Settings", bound=DaemonSettings)
 @setting_options(RouterSettings)
 def router(**flags: Any) -> None:
     """Run a router, which knows the nodes that hold each page."""
-    settings, _ = _prepare(RouterSettings, "router", flags)
+    settings, _ = prepare(RouterSettings, "router", flags)
     from kvrouterd.router.daemon import running_router
     from kvrouterd.serving.daemon import run_daemon
 
@@ -35,7 +35,7 @@ def router(**flags: Any) -> None:
 @setting_options(NodeSettings)
 def node(**flags: Any) -> None:
     """Run a node, which holds pages for the engines on this machine and exchanges them with peers."""
-    settings, _ = _prepare(NodeSettings, "node", flags)
+    settings, _ = prepare(NodeSettings, "node", flags)
     from kvrouterd.node.daemon import running_node
     from kvrouterd.serving.daemon import run_daemon
 
@@ -60,7 +60,7 @@ def _add_check(role: str, schema: type[DaemonSettings]) -> None:
     @json_option
     @setting_options(schema)
     def check_role(as_json: bool, **flags: Any) -> None:
-        settings, origins = _prepare(schema, role, flags)
+        settings, origins = prepare(schema, role, flags)
         rows = {
             each.name: {"value": each.show(getattr(settings, each.field)), "origin": origins[each.field]}
             for each in settings_of(schema)
@@ -73,7 +73,7 @@ for _role, _schema in SCHEMAS.items():
     _add_check(_role, _schema)
 
 
-def _prepare(schema: type[Settings], role: str, flags: dict[str, Any]) -> tuple[Settings, dict[str, str]]:
+def prepare(schema: type[Settings], role: str, flags: dict[str, Any]) -> tuple[Settings, dict[str, str]]:
     settings, origins = read_settings(schema, role, flags)
     start_logging(settings.log_level, settings.log_format)
     check_variables()

@@ -20,6 +20,9 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Each module of this package with its subcommands, which are attributes of the same names.
 _COMMANDS_BY_MODULE = {
     "daemons": ("router", "node", "config"),
+    "status": ("status",),
+    "doctor": ("doctor",),
+    "health": ("health",),
     "main": ("demo", "replay"),
 }
 _MODULE_BY_COMMAND = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names}
@@ -55,7 +58,7 @@ def _weight_options(command: Any) -> Any:
 @click.group(
     cls=_LazyGroup,
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "max_content_width": 110},
-    epilog=examples("demo", "router", "node --router 127.0.0.1:7400 --host-pool 8GiB"),
+    epilog=examples("demo", "router", "node --router 127.0.0.1:7400 --host-pool 8GiB", "status"),
 )
 @click.version_option(__version__, prog_name="kvrouterd")
 def cli() -> None:

@@ -10,10 +10,17 @@ import click
 from kvrouterd.serving.security import policy
 from kvrouterd.settings.fields import settings_of
 from kvrouterd.settings.schema import CredentialSettings
-from kvrouterd.settings.sources import CONFIG_VARIABLE, Schema, load
+from kvrouterd.settings.sources import CONFIG_VARIABLE, Schema, load, load_one
 from kvrouterd.settings.values import SWITCH
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+config_option = click.option(
+    "--config",
+    type=Path,
+    envvar=CONFIG_VARIABLE,
+    metavar="FILE",
+    help="A TOML file. Variables such as KVROUTERD_LOG_LEVEL override it, and flags override both.",
+)
 
 
 def examples(*commands: str) -> str:
@@ -41,13 +48,7 @@ def setting_options(schema: Any) -> Callable[[Any], Any]:
                     help=meaning,
                 )
             command = option(command)
-        return click.option(
-            "--config",
-            type=Path,
-            envvar=CONFIG_VARIABLE,
-            metavar="FILE",
-            help="A TOML file. Variables such as KVROUTERD_LOG_LEVEL override it, and flags override both.",
-        )(command)
+        return config_option(command)
 
     return decorate
 
@@ -74,3 +75,8 @@ def credential_options(command: Callable[..., None]) -> Any:
         command(**flags)
 
     return setting_options(CredentialSettings)(run)
+
+
+def configured_value(role: str, name: str) -> Any:
+    """What a daemon on this machine gets from the variables and the running command's --config."""
+    return load_one(role, name, click.get_current_context().params["config"])

@@ -13,6 +13,7 @@ from kvrouterd.node.locator import Locator
 from kvrouterd.node.routers import Routers
 from kvrouterd.node.session import EngineService
 from kvrouterd.node.source import PeerService
+from kvrouterd.node.status import StatusService
 from kvrouterd.pools.host import create_host_pool
 from kvrouterd.serving.daemon import background_tasks, spawn
 from kvrouterd.serving.servers import grpc_server, http_server
@@ -21,6 +22,7 @@ from kvrouterd.transport.ucx import Transport
 from kvrouterd_client._proto import router_pb2
 from kvrouterd_client._proto.engine_pb2_grpc import add_EngineServiceServicer_to_server as add_engine_service
 from kvrouterd_client._proto.peer_pb2_grpc import add_PeerServiceServicer_to_server as add_peer_service
+from kvrouterd_client._proto.status_pb2_grpc import add_StatusServiceServicer_to_server as add_status_service
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         )
         transport = Transport(loopback_only=settings.listen.is_loopback)
         stack.callback(transport.close)
+        if settings.require_rdma:
+            transport.require_rdma()
         transport.register(pool.pages)
         node = NodeContext(incarnation, pool, transport)
         routers, engine = Routers(settings.routers), None
@@ -55,14 +59,16 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         engines = EngineService(
             node, fetcher, Locator(routers, identity, node.metrics), settings.verify_checksums
         )
+        inventory = Inventory(node, identity, engine)
+        status = StatusService(node, identity.address, fetcher, routers, inventory)
         for part in (
             background_tasks(),
-            grpc_server(settings.listen, {add_peer_service: PeerService(node)}),
+            grpc_server(settings.listen, {add_peer_service: PeerService(node), add_status_service: status}),
             grpc_server(settings.socket, {add_engine_service: engines}),
             http_server(settings.http, node.metrics.registry),
         ):
             await stack.enter_async_context(part)
-        spawn(routers.follow(Inventory(node, identity, engine).report_to))
+        spawn(routers.follow(inventory.report_to))
         if engine:
             spawn(engine.run())
         log.info(

@@ -35,7 +35,10 @@ class Fetcher:
         self._in_flight: dict[Shelf, dict[bytes, Batch]] = {}
 
     def transports(self) -> Iterator[str]:
-        return (link.transports for link in self._links.values() if link.transports and not link.failure)
+        return (link.transports or "" for link in self.live_links())
+
+    def live_links(self) -> list[OwnerLink]:
+        return [link for link in self._links.values() if link.transports and not link.failure]
 
     def is_suspect(self, incarnation: int) -> bool:
         return time.monotonic() - self._failed_at_s.get(incarnation, -_SUSPICION_S) < _SUSPICION_S

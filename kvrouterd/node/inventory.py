@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -33,20 +35,36 @@ _MIN_HEARTBEAT_S = 0.05
 _REPORT_INTERVAL_S = 0.005
 
 
+@dataclass
+class Feed:
+    """How one router's picture stands."""
+
+    behind_since_s: float | None
+    failure: str = "it has not answered yet"
+
+    def fall_behind(self) -> None:
+        self.behind_since_s = self.behind_since_s or time.monotonic()
+
+
 class Inventory:
     def __init__(self, node: NodeContext, identity: router_pb2.Node, engine: EngineCache | None) -> None:
         self._node, self._identity, self._engine = node, identity, engine
+        # Each lasts as long as its `report_to`.
+        self.feeds: WeakValueDictionary[Address, Feed] = WeakValueDictionary()
         # Held by the stream that feeds an index. Routers may share one, and a router may have two names.
         self._feeding: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     async def report_to(self, router: Address) -> None:
         loop, retry_s = asyncio.get_running_loop(), _FIRST_RETRY_S
+        feed = self.feeds[router] = Feed(time.monotonic())
         while True:
             started_s = loop.time()
             try:
                 await until_first_ends(self._stream(router))
                 continue
             except (*STREAM_ERRORS, TimeoutError) as error:
+                feed.failure = describe(error)
+                feed.fall_behind()
                 if loop.time() - started_s > 2 * _ANSWER_TIMEOUT_S or retry_s == _FIRST_RETRY_S:
                     log.warning("inventory is not reaching router %s: %s", router, describe(error))
                     retry_s = _FIRST_RETRY_S
@@ -55,7 +73,8 @@ class Inventory:
 
     async def _stream(self, router: Address) -> None:
         """Returns, without an error, when it has stood by for another stream and that one has ended."""
-        async with open_channel(router, configured=True) as channel:
+        feed = self.feeds[router]
+        async with open_channel(router, configured=True, keepalive=True) as channel:
             call = router_pb2_grpc.RouterServiceStub(channel).Inventory()
             async with asyncio.timeout(_ANSWER_TIMEOUT_S):
                 await call.write(
@@ -63,7 +82,10 @@ class Inventory:
                 )
                 accepted = await read(call)
             feeding = self._feeding.setdefault(accepted.index_id, asyncio.Lock())
-            if not feeding.locked():
+            feed.failure = ""
+            if feeding.locked():
+                feed.behind_since_s = None
+            else:
                 async with feeding:
                     await self._feed(router, call, max(accepted.heartbeat_ms / 1000, _MIN_HEARTBEAT_S))
         async with feeding:
@@ -74,10 +96,12 @@ class Inventory:
         log.debug("reporting to router %s", router)
         metrics.inventory_snapshots.inc()
         with metrics.routers_connected.track_inprogress(), self._node.journals.open() as journal:
-            await until_first_ends(read(call), self._send_changes(call, journal, heartbeat_s))
+            await until_first_ends(
+                read(call), self._send_changes(call, journal, heartbeat_s, self.feeds[router])
+            )
         raise StreamError("the router answered twice")
 
-    async def _send_changes(self, call: Any, journal: Journal, heartbeat_s: float) -> None:
+    async def _send_changes(self, call: Any, journal: Journal, heartbeat_s: float, feed: Feed) -> None:
         snapshot, more_snapshot = self._snapshot(journal), True
         for sequence in count(1):
             if more_snapshot:
@@ -95,8 +119,12 @@ class Inventory:
                 self._node.journals.load,
                 more_snapshot,
             )
+            is_everything = not more_snapshot and not journal.changed.is_set()
+            feed.fall_behind()
             async with asyncio.timeout(_ANSWER_TIMEOUT_S):
                 await call.write(report)
+            if is_everything:
+                feed.behind_since_s = None
 
     def _snapshot(self, journal: Journal) -> Iterator[bool]:
         """Records a slice at each step. The journal orders each among the changes made meanwhile."""

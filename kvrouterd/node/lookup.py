@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Mapping
 
+import numpy as np
+
 from kvrouterd.node.context import NodeContext
 from kvrouterd.node.locator import Located, Locator, probes
 from kvrouterd.store.shelf import ABSENT, Shelf
@@ -32,6 +34,14 @@ async def look_up(
         waited_s = time.monotonic() - started_s
         if not wait or status == common_pb2.STATUS_OK or waited_s + 2 * _MAX_RETRY_S > timeout_s:
             node.metrics.finished("lookup", status, waited_s)
+            if not wait:
+                found = int(
+                    any_of(
+                        (np.frombuffer(each.present, np.bool_) for each in answer.shards), len(hashes)
+                    ).sum()
+                )
+                node.metrics.lookup_pages["found"].inc(found)
+                node.metrics.lookup_pages["missing"].inc(len(hashes) - found)
             return answer
         await asyncio.sleep(min(max(waited_s / 10, _MIN_RETRY_S), _MAX_RETRY_S))
 

@@ -46,6 +46,12 @@ class NodeMetrics:
             "op",
             ("store", "local_deliver", "remote_deliver", "source_write"),
         )
+        self.lookup_pages = self._counters(
+            "kvrouterd_lookup_pages",
+            "Pages that lookups asked for, by whether any node had them.",
+            "outcome",
+            ("found", "missing"),
+        )
         self.load_pages = self._counters(
             "kvrouterd_load_pages",
             "Pages that loads asked for, by where they were found.",
@@ -133,7 +139,11 @@ class _PeerCollector(Collector):
         yield GaugeMetricFamily("kvrouterd_peers", "Owners that this node has a link to.", len(transports))
         counts = {transport: transports.count(transport) for transport in transports}
         yield _labelled(
-            GaugeMetricFamily, "peer_transports", "Those links, by transport.", "transport", counts
+            GaugeMetricFamily,
+            "peer_transports",
+            "Those links, by a `transport` label such as tcp/eth0.",
+            "transport",
+            counts,
         )
 
 

@@ -28,6 +28,10 @@ class Routers:
     def addresses(self) -> set[Address]:
         return set().union(*self._found.values())
 
+    @property
+    def unresolved(self) -> list[Address]:
+        return [name for name, found in self._found.items() if not found]
+
     async def follow(self, job: Callable[[Address], Coroutine[Any, Any, None]]) -> None:
         """Keeps one `job` running for each router."""
         tasks: dict[Address, asyncio.Task[None]] = {}

@@ -35,6 +35,11 @@ class Address(NamedTuple):
     def is_wildcard(self) -> bool:
         return bool((ip := self._ip()) and ip.is_unspecified)
 
+    @property
+    def local(self) -> "Address":
+        """Where this machine reaches a listener at this address."""
+        return self._replace(host="::1" if ":" in self.host else "127.0.0.1") if self.is_wildcard else self
+
     def _ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         try:
             return ipaddress.ip_address(self.host)

@@ -12,6 +12,7 @@ from typing import Any
 import uvloop
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, disable_created_metrics
 
+from kvrouterd.serving import systemd
 from kvrouterd.serving.security import refused_calls
 from kvrouterd_client._version import __version__
 
@@ -50,7 +51,10 @@ def run_daemon(daemon: AbstractAsyncContextManager[None]) -> None:
         async with daemon:
             # What start-up loaded is never garbage, and scanning it would stall transfers.
             gc.freeze()
+            systemd.notify("READY=1")
+            spawn(systemd.feed_watchdog())
             await stop.wait()
+            systemd.notify("STOPPING=1")
             log.info("stopping")
 
     uvloop.run(serve())

@@ -30,6 +30,8 @@ _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Otherwise a second daemon silently shares a port that is in use.
     ("grpc.so_reuseport", 0),
+    # Otherwise it hangs up on a channel with keepalive.
+    ("grpc.http2.max_ping_strikes", 0),
 ]
 
 

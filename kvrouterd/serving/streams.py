@@ -18,6 +18,13 @@ Item = TypeVar("Item")
 # The longest that a node waits before it tries a router again. A new router waits longer to be ready.
 ROUTER_RETRY_S = 0.5
 
+_KEEPALIVE_OPTIONS = [
+    ("grpc.keepalive_time_ms", 2500),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
 
 class StreamError(Exception):
     """A stream cannot go on. The message names the cause."""
@@ -85,13 +92,17 @@ async def messages(stream: Any) -> AsyncIterator[Any]:
 
 
 @asynccontextmanager
-async def open_channel(address: Address, *, configured: bool = False) -> AsyncIterator[Any]:
+async def open_channel(
+    address: Address, *, configured: bool = False, keepalive: bool = False
+) -> AsyncIterator[Any]:
     """A channel whose calls carry this process's credentials and protocol version.
 
     `configured` is for an address that the operator gave, as a router's always is. Any other may come from
     a hint, and is told nothing until it has proved that it is a node of this fleet.
+    `keepalive` is for a stream that only writes, and would not notice a frozen or cut-off reader.
     """
-    async with new_channel(grpc.aio, str(address), security.policy.credentials, GRPC_OPTIONS) as channel:
+    options = [*GRPC_OPTIONS, *(_KEEPALIVE_OPTIONS if keepalive else ())]
+    async with new_channel(grpc.aio, str(address), security.policy.credentials, options) as channel:
         if not configured:
             await security.demand_proof(channel, address)
         yield _Signing(channel)

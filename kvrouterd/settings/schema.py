@@ -151,6 +151,9 @@ class NodeSettings(DaemonSettings):
         "Have clients check what they load. Without it, flipped bits reach the model.",
         "checksums",
     )
+    require_rdma: bool = setting(
+        SWITCH, "false", "Refuse to start without RDMA, and refuse each link that would use TCP."
+    )
     span_gaps: bool = setting(SWITCH, "false", "Let owners send across small gaps in place of packing pages.")
     host: str = setting(TEXT, "", "Sources on the same host are preferred.", "host-label")
     zone: str = setting(TEXT, "", "Then those in the same zone.", "zone-label")

@@ -31,10 +31,23 @@ def load(
     schema: type[Schema], role: str, flags: Mapping[str, list[str]], config: Path | None
 ) -> tuple[Schema, dict[str, str]]:
     """Returns the settings, and by field where each came from. `role` names a table of the file."""
+    values, origins = _resolve(settings_of(schema), role, flags, config)
+    return schema(**values), origins
+
+
+def load_one(role: str, name: str, config: Path | None) -> Any:
+    """One of a daemon's settings, whether or not the others would let it start."""
+    (wanted,) = (each for each in settings_of(SCHEMAS[role]) if each.name == name)
+    return _resolve([wanted], role, {}, config)[0][wanted.field]
+
+
+def _resolve(
+    settings: list[Setting], role: str, flags: Mapping[str, list[str]], config: Path | None
+) -> tuple[dict[str, Any], dict[str, str]]:
     in_file = read_file(config)[role] if config else {}
     values: dict[str, Any] = {}
     origins = {}
-    for each in settings_of(schema):
+    for each in settings:
         given = None
         if texts := flags.get(each.field):
             given = _Given(texts, f"--{each.name}")
@@ -47,7 +60,7 @@ def load(
         else:
             values[each.field] = each.parse([] if each.default is None else [each.default])
         origins[each.field] = given.origin if given else "default"
-    return schema(**values), origins
+    return values, origins
 
 
 def read_file(path: Path) -> dict[str, dict[str, _Given]]:

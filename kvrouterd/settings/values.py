@@ -39,6 +39,11 @@ def size_text(size: int) -> str:
     return str(size)
 
 
+def rounded_size(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{size:.0f} B"
+
+
 def switch(text: str) -> bool:
     if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError(f"{text!r} is not true or false")

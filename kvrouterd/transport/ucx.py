@@ -8,6 +8,7 @@ import resource
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64_digest
@@ -32,6 +33,14 @@ Completion = Callable[[str | None], None]
 
 class TransportError(Exception):
     pass
+
+
+def is_rdma(transport: str) -> bool:
+    return transport.startswith(("rc_", "dc_", "ud_", "srd"))
+
+
+def is_tcp(transports: str) -> bool:
+    return "tcp/" in transports
 
 
 class _MemoryMapParameters(ctypes.Structure):
@@ -65,6 +74,20 @@ class Transport:
             self.receiver = Worker(libucxx, arr.Array, self._context)
         except libucxx.UCXError as error:
             raise StartupError(f"UCX cannot start ({error}): check UCX_TLS and UCX_NET_DEVICES") from None
+        # Such as `tcp/lo` or `rc_mlx5/mlx5_0:1`.
+        self.resources: list[str] = re.findall(r"resource .* (\S+/\S+)", self._context.info)
+
+    @property
+    def has_infiniband_modules(self) -> bool:
+        return "/libuct_ib.so" in Path("/proc/self/maps").read_text()
+
+    def require_rdma(self) -> None:
+        self.sender.refuses_tcp = self.receiver.refuses_tcp = True
+        if not any(map(is_rdma, self.resources)):
+            raise StartupError(
+                f"--require-rdma is set, but UCX has only {', '.join(self.resources)}: "
+                "`kvrouterd doctor` says why"
+            )
 
     def register(self, memory: Bytes) -> None:
         """Registers memory for good, so that an RDMA transfer finds it in UCX's registration cache."""
@@ -107,6 +130,7 @@ class _Batch:
 class Worker:
     def __init__(self, ucx: Any, array: Any, context: Any) -> None:
         self.ucx, self.array = ucx, array
+        self.refuses_tcp = False
         self._worker = ucx.UCXWorker(context)
         self._worker.init_blocking_progress_mode()
         address = bytes(self._worker.address)
@@ -124,7 +148,11 @@ class Worker:
             raise TransportError("the UCX address is damaged")
         try:
             remote = self.ucx.UCXAddress.create_from_buffer(address)
-            return Endpoint(self, self._worker.create_endpoint_from_worker_address(remote, True))
+            endpoint = Endpoint(self, self._worker.create_endpoint_from_worker_address(remote, True))
+            if self.refuses_tcp and is_tcp(chosen := endpoint.transports()):
+                endpoint.close()
+                raise TransportError(f"--require-rdma is set, but UCX chose {chosen} for this link")
+            return endpoint
         except self.ucx.UCXError as error:
             raise TransportError(f"UCX cannot reach the peer: {error}") from None
         finally:
@@ -194,7 +222,10 @@ class Endpoint:
         stream = ctypes.c_void_p(libc.fmemopen(report, ctypes.c_size_t(len(report) - 1), b"w"))
         _ucp().ucp_ep_print_info(ctypes.c_void_p(self._endpoint.handle), stream)
         libc.fclose(stream)
-        lanes = re.findall(r"lane\[\d+\]:\s*\d+:(\S+?)\.\d+ ", report.value.decode(errors="replace"))
+        # A lane that only sets the link up or keeps it alive carries no pages.
+        lanes = re.findall(
+            r"lane\[\d+\]:\s*\d+:(\S+?)\.\d+ .* (?:am|rma|tag)", report.value.decode(errors="replace")
+        )
         return ",".join(sorted(set(lanes))) or "unknown"
 
     def close(self) -> None:

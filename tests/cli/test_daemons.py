@@ -36,6 +36,7 @@ def test_sizes(text, size):
         (["--host-pool", "0"], "at least 4KiB"),
         (["--host-pool", "900TiB"], "free: lower --host-pool"),
         (["--router", "7400"], "not HOST:PORT"),
+        (["--require-rdma"], "--require-rdma is set, but UCX has only"),
         (["--http", "127.0.0.1:99999"], "between 1 and 65535"),
         (["--advertise", "0.0.0.0:7410"], "cannot advertise the wildcard"),
         (["--listen", "0.0.0.0:7410", "--advertise", "127.0.0.1:7410"], "--insecure"),

@@ -1,0 +1,115 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ("address", "version", "uptime_seconds", "transports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures")
+    class Pool(_message.Message):
+        __slots__ = ("tier", "capacity_bytes", "used_bytes", "pages", "evicted_pages")
+        TIER_FIELD_NUMBER: _ClassVar[int]
+        CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+        USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        PAGES_FIELD_NUMBER: _ClassVar[int]
+        EVICTED_PAGES_FIELD_NUMBER: _ClassVar[int]
+        tier: str
+        capacity_bytes: int
+        used_bytes: int
+        pages: int
+        evicted_pages: int
+        def __init__(self, tier: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., pages: _Optional[int] = ..., evicted_pages: _Optional[int] = ...) -> None: ...
+    class Namespace(_message.Message):
+        __slots__ = ("identity", "pages")
+        class IdentityEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        IDENTITY_FIELD_NUMBER: _ClassVar[int]
+        PAGES_FIELD_NUMBER: _ClassVar[int]
+        identity: _containers.ScalarMap[str, str]
+        pages: int
+        def __init__(self, identity: _Optional[_Mapping[str, str]] = ..., pages: _Optional[int] = ...) -> None: ...
+    class Peer(_message.Message):
+        __slots__ = ("address", "transport")
+        ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+        address: str
+        transport: str
+        def __init__(self, address: _Optional[str] = ..., transport: _Optional[str] = ...) -> None: ...
+    class Router(_message.Message):
+        __slots__ = ("address", "lag_seconds", "failure")
+        ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        FAILURE_FIELD_NUMBER: _ClassVar[int]
+        address: str
+        lag_seconds: float
+        failure: str
+        def __init__(self, address: _Optional[str] = ..., lag_seconds: _Optional[float] = ..., failure: _Optional[str] = ...) -> None: ...
+    class LookupPagesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class LoadPagesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class TransferBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class StoresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    LOOKUP_PAGES_FIELD_NUMBER: _ClassVar[int]
+    LOAD_PAGES_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STORES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    PEER_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    version: str
+    uptime_seconds: float
+    transports: _containers.RepeatedScalarFieldContainer[str]
+    clients: int
+    pools: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Pool]
+    namespaces: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Namespace]
+    peers: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Peer]
+    routers: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Router]
+    lookup_pages: _containers.ScalarMap[str, int]
+    load_pages: _containers.ScalarMap[str, int]
+    transfer_bytes: _containers.ScalarMap[str, int]
+    stores: _containers.ScalarMap[str, int]
+    checksum_failures: int
+    peer_failures: int
+    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., transports: _Optional[_Iterable[str]] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,164 @@
+"""`kvrouterd doctor`: whether a node with these settings would work here, and reach its fleet."""
+
+import asyncio
+import json
+import secrets
+import socket
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from kvrouterd.cli import machine
+from kvrouterd.cli.daemons import prepare
+from kvrouterd.cli.fleet import TIMEOUT_S, ask_router
+from kvrouterd.cli.machine import Finding
+from kvrouterd.cli.options import examples, json_option, setting_options
+from kvrouterd.errors import StartupError
+from kvrouterd.node import peer_link
+from kvrouterd.serving.address import Address
+from kvrouterd.serving.logs import printable
+from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel, read
+from kvrouterd.settings.schema import NodeSettings
+from kvrouterd.transport.ucx import Transport, is_rdma, is_tcp
+from kvrouterd_client._proto import peer_pb2, peer_pb2_grpc
+from kvrouterd_client._wire import join_hashes
+
+_PEERS_AT_ONCE = 16
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+
+@click.command(epilog=examples("doctor", "doctor --config /etc/kvrouterd/kvrouterd.toml --json"))
+@json_option
+@setting_options(NodeSettings)
+def doctor(as_json: bool, **flags: Any) -> None:
+    """Check this machine, and its way to routers and peers.
+
+    Give it the node's settings, and run it as the node's user. It exits with 1 if a check fails.
+    """
+    findings = asyncio.run(_examine(prepare(NodeSettings, "node", flags)[0]))
+    if as_json:
+        click.echo(json.dumps([finding._asdict() for finding in findings]))
+    else:
+        for each in findings:
+            level = click.style(each.level.ljust(4), _COLOURS[each.level])
+            click.echo(f"{level}  {each.check:9}  {printable(each.what)}")
+            if each.fix:
+                click.echo(f"{'':17}{each.fix}")
+    sys.exit(any(finding.level == "fail" for finding in findings))
+
+
+async def _examine(settings: NodeSettings) -> list[Finding]:
+    root = Path("/")
+    findings = [
+        machine.check_memlock(settings, root),
+        *machine.check_memory(settings, root),
+        machine.check_gpu(root, wanted=bool(getattr(settings, "gpu_pools", None))),
+        _check_socket(settings.socket),
+    ]
+    routers = await asyncio.gather(*map(ask_router, settings.routers))
+    for each in routers:
+        if each["error"]:
+            findings.append(
+                Finding(
+                    "router",
+                    "fail",
+                    f"{each['address']}: {each['error']}",
+                    "Check that it runs, its --listen, the firewall, and the token or certificates.",
+                )
+            )
+        else:
+            findings.append(Finding("router", "ok", f"{each['address']} knows {len(each['nodes'])} node(s)"))
+    if not routers:
+        findings.append(
+            Finding(
+                "router",
+                "warn",
+                "there is none, so the node is a local cache",
+                "Give --router to share pages.",
+            )
+        )
+    try:
+        transport = Transport(loopback_only=settings.listen.is_loopback)
+    except StartupError as error:
+        return [
+            Finding("ucx", "fail", str(error), "Unset the UCX_* variables, and add them back one at a time."),
+            *findings,
+        ]
+    with closing(transport):
+        turns = asyncio.Semaphore(_PEERS_AT_ONCE)
+
+        async def check(address: str) -> Finding:
+            async with turns:
+                return await _check_peer(address, transport, settings.require_rdma)
+
+        modules = "with" if transport.has_infiniband_modules else "without"
+        peers = sorted({address for router in routers for address in router["nodes"]})
+        return [
+            Finding(
+                "ucx",
+                "ok",
+                f"{transport.version}, {modules} InfiniBand modules: {', '.join(transport.resources)}",
+            ),
+            machine.check_rdma(settings, transport, root),
+            *findings,
+            *await asyncio.gather(*map(check, peers)),
+        ]
+
+
+def _check_socket(path: Path) -> Finding:
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(TIMEOUT_S)
+            probe.connect(str(path))
+    except PermissionError:
+        return Finding(
+            "socket",
+            "fail",
+            f"this user may not open {path}",
+            "Run engines as the node's user, or in its group with --file-mode 660.",
+        )
+    except OSError as error:
+        return Finding(
+            "socket",
+            "warn",
+            f"no node listens at {path}: {error.strerror or error}",
+            "Start it, or check --state-dir.",
+        )
+    return Finding("socket", "ok", f"a node listens at {path}")
+
+
+async def _check_peer(address: str, transport: Transport, require_rdma: bool) -> Finding:
+    """Pulls a page that does not exist. The owner still sends an empty message, which proves the UCX path."""
+    fix = "Check its --advertise, the firewall, and the token or certificates."
+    try:
+        async with asyncio.timeout(2 * TIMEOUT_S), open_channel(Address.parse(address)) as channel:
+            call = peer_pb2_grpc.PeerServiceStub(channel).Link()
+            await call.write(peer_pb2.LinkRequest(greeting=peer_link.greeting(1, transport.receiver)))
+            theirs = (await read(call)).greeting
+            fix = (
+                "gRPC works, but UCX does not: check UCX_NET_DEVICES, and open UCX_TCP_PORT_RANGE both ways."
+            )
+            with closing(peer_link.connect(transport.receiver, theirs)) as endpoint:
+                arrivals: asyncio.Queue[str | None] = asyncio.Queue()
+                pull = peer_pb2.Pull(
+                    hashes=join_hashes([bytes(8)]), message_pages=[1], first_tag=secrets.randbits(63)
+                )
+                endpoint.receive([np.zeros(1, np.uint8)], pull.first_tag, arrivals.put_nowait)
+                await call.write(peer_pb2.LinkRequest(pulls=[pull]))
+                if cause := await arrivals.get():
+                    raise StreamError(cause)
+                chosen = endpoint.transports()
+    except (*STREAM_ERRORS, TimeoutError) as error:
+        return Finding("peer", "fail", f"{address}: {describe(error)}", fix)
+    if is_tcp(chosen) and (require_rdma or any(map(is_rdma, transport.resources))):
+        return Finding(
+            "peer",
+            "fail" if require_rdma else "warn",
+            f"{address} falls back to {chosen}",
+            "Fix the rdma finding at both ends.",
+        )
+    return Finding("peer", "ok", f"{address} answers over {chosen}")

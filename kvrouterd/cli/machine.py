@@ -1,0 +1,149 @@
+"""`doctor`'s checks of this machine."""
+
+import ctypes
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from kvrouterd.settings.schema import NodeSettings
+from kvrouterd.settings.values import rounded_size
+from kvrouterd.transport.ucx import Transport, is_rdma
+
+_SYSTEM_UCX = (
+    "Install UCX from conda-forge or your vendor, put it on the library path, "
+    "and set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=1."
+)
+
+
+class Finding(NamedTuple):
+    check: str
+    level: Literal["ok", "warn", "fail"]
+    what: str
+    fix: str = ""
+
+
+def rdma_ports(root: Path) -> dict[str, str]:
+    """Each port's state, such as ACTIVE."""
+    return {
+        f"{state.parents[2].name}:{state.parent.name}": state.read_text().split()[-1]
+        for state in sorted(root.glob("sys/class/infiniband/*/ports/*/state"))
+    }
+
+
+def check_rdma(settings: NodeSettings, transport: Transport, root: Path) -> Finding:
+    level: Literal["warn", "fail"] = "fail" if settings.require_rdma else "warn"
+    ports = rdma_ports(root)
+    if usable := list(filter(is_rdma, transport.resources)):
+        return Finding("rdma", "ok", f"UCX can use {', '.join(usable)}")
+    if not ports:
+        what = "this machine has no RDMA device, so pages move over TCP"
+        return (
+            Finding("rdma", level, what, "Load the device's driver, or drop --require-rdma.")
+            if settings.require_rdma
+            else Finding("rdma", "ok", what)
+        )
+    listed = ", ".join(f"{port} {state}" for port, state in ports.items())
+    if "ACTIVE" not in ports.values():
+        return Finding(
+            "rdma", level, f"no port is active: {listed}", "Check the cable, the link and the subnet manager."
+        )
+    if not any(os.access(path, os.R_OK | os.W_OK) for path in root.glob("dev/infiniband/uverbs*")):
+        return Finding(
+            "rdma",
+            level,
+            f"{listed}, but /dev/infiniband/uverbs* cannot be opened",
+            "Pass the devices into the container, or let this user open them.",
+        )
+    if not transport.has_infiniband_modules:
+        return Finding("rdma", level, f"{listed}, but this UCX has no InfiniBand modules", _SYSTEM_UCX)
+    return Finding(
+        "rdma",
+        level,
+        f"{listed}, but UCX does not use it",
+        "Check UCX_TLS and UCX_NET_DEVICES. A loopback --listen limits UCX to lo.",
+    )
+
+
+def check_memlock(settings: NodeSettings, root: Path) -> Finding:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY:
+        return Finding("memlock", "ok", "unlimited")
+    what = f"the limit is {rounded_size(limit)}, and RDMA locks the pool's {settings.host_pool_bytes} bytes"
+    if limit > settings.host_pool_bytes:
+        return Finding("memlock", "ok", what)
+    if not rdma_ports(root):
+        return Finding("memlock", "ok", f"the limit is {rounded_size(limit)}, and TCP locks nothing")
+    return Finding(
+        "memlock",
+        "fail",
+        what,
+        "Set LimitMEMLOCK=infinity in the unit or the container runtime, or `ulimit -l unlimited`.",
+    )
+
+
+def check_memory(settings: NodeSettings, root: Path) -> Iterator[Finding]:
+    needed, folder = settings.host_pool_bytes, settings.state_dir
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        yield Finding(
+            "state-dir",
+            "fail",
+            f"this user cannot write in {nearest}",
+            "Run as the node's user, or choose another --state-dir.",
+        )
+        return
+    space = os.statvfs(nearest)
+    # A pool that is there already is reused or replaced.
+    room = space.f_bavail * space.f_frsize + sum(pool.stat().st_size for pool in folder.glob("*.pool"))
+    what = f"{folder} has room for {rounded_size(room)}, and the pool needs {rounded_size(needed)}"
+    if space.f_blocks and room <= needed:
+        yield Finding(
+            "state-dir", "fail", what, "Lower --host-pool, or enlarge the tmpfs (Docker: --shm-size)."
+        )
+    elif (kind := _filesystem(nearest)) not in ("tmpfs", "hugetlbfs"):
+        yield Finding(
+            "state-dir",
+            "warn",
+            f"{folder} is on {kind}, so pages are written to disk",
+            "Put --state-dir on tmpfs, such as /dev/shm.",
+        )
+    else:
+        yield Finding("state-dir", "ok", what)
+    with suppress(OSError, ValueError):  # No such file, or "max".
+        if (limit := int((root / "sys/fs/cgroup/memory.max").read_text())) <= needed:
+            yield Finding(
+                "memory",
+                "fail",
+                f"the container's limit of {rounded_size(limit)} does not cover the pool",
+                "Raise it to the pool's size plus 1GiB.",
+            )
+
+
+def check_gpu(root: Path, wanted: bool) -> Finding:
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        error = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+        if count.value:
+            return Finding("gpu", "ok", f"CUDA sees {count.value} device(s)")
+        cause = f"the CUDA driver finds no device (error {error})"
+    except OSError:
+        cause = "there is no CUDA driver library"
+    if not wanted and not (root / "proc/driver/nvidia").exists():
+        return Finding("gpu", "ok", "there is no GPU, and the host pool needs none")
+    return Finding(
+        "gpu",
+        "fail" if wanted else "warn",
+        cause,
+        "Install the driver, pass the GPU in (Docker: --gpus all), and check CUDA_VISIBLE_DEVICES.",
+    )
+
+
+def _filesystem(path: Path) -> str:
+    mounts = (line.split() for line in Path("/proc/self/mounts").read_text().splitlines())
+    kinds = {Path(point.replace("\\040", " ")): kind for _, point, kind, *_ in mounts}
+    return next(
+        (kinds[each] for each in (path.resolve(), *path.resolve().parents) if each in kinds), "unknown"
+    )

@@ -1,0 +1,180 @@
+"""`kvrouterd status`: the fleet as tables or JSON."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+import click
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from kvrouterd.cli.fleet import Report, conclude, live_nodes, survey
+from kvrouterd.cli.options import configured_value, credential_options, examples, json_option
+from kvrouterd.serving.address import Address
+from kvrouterd.serving.logs import printable
+from kvrouterd.settings.values import duration_s, rounded_size
+
+
+@click.command(
+    epilog=examples(
+        "status",
+        "status --router 10.0.0.5:7400 --token-file token --watch",
+        "status --node 10.0.0.6:7410 --json",
+    )
+)
+@click.option(
+    "--router",
+    "routers",
+    multiple=True,
+    type=Address.parse,
+    metavar="HOST:PORT",
+    help="Show every node that reports to it.",
+)
+@click.option(
+    "--node",
+    "nodes",
+    multiple=True,
+    type=Address.parse,
+    metavar="HOST:PORT",
+    help="Show this node, whether it reports or not.",
+)
+@click.option("--watch", is_flag=True, help="Keep refreshing. With --json, print a line each time.")
+@click.option(
+    "--interval", default="1s", type=duration_s, metavar="TIME", help="Throughput is measured over this."
+)
+@json_option
+@credential_options
+def status(
+    routers: Sequence[Address], nodes: Sequence[Address], watch: bool, interval: float, as_json: bool
+) -> None:
+    """Show the fleet, and what keeps it from sharing pages.
+
+    Without --router or --node, it asks this machine's daemons and the node's routers.
+    It exits with 1 if a daemon does not answer.
+    """
+    guesses = []
+    if not routers and not nodes:
+        nodes = [configured_value("node", "listen").local]
+        routers = configured_value("node", "router")
+        guesses = [*nodes]
+        if not routers:
+            guesses += (routers := [configured_value("router", "listen").local])
+
+    async def show_reports(show: Callable[[Report], object]) -> Report:
+        earlier = await survey(routers, nodes)
+        while True:
+            await asyncio.sleep(interval)
+            report = await survey(routers, nodes)
+            _drop_absent(report, guesses)
+            conclude(report, earlier)
+            show(earlier := report)
+            if not watch:
+                return report
+
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
+    with suppress(KeyboardInterrupt):
+        if watch and console.is_terminal and not as_json:
+            with Live(console=console, auto_refresh=False) as live:
+                asyncio.run(show_reports(lambda report: live.update(_render(report), refresh=True)))
+        last = asyncio.run(
+            show_reports(
+                lambda report: click.echo(json.dumps(report)) if as_json else console.print(_render(report))
+            )
+        )
+        sys.exit(any(each["error"] for each in (*last["routers"], *last["nodes"])))
+
+
+def _drop_absent(report: Report, guesses: Sequence[Address]) -> None:
+    """A machine need not run both daemons, so a guess may be missing if another daemon answers."""
+    expected = {address for router in report["routers"] for address in router["nodes"]}
+    optional = set(map(str, guesses)) - expected
+    if not all(each["error"] for each in (*report["routers"], *report["nodes"])):
+        for role in ("routers", "nodes"):
+            report[role] = [
+                each for each in report[role] if not (each["error"] and each["address"] in optional)
+            ]
+
+
+def _render(report: Report) -> Group:
+    nodes = live_nodes(report)
+    parts: list[Table | Text] = [
+        *_table(
+            ("router", "nodes", "state"),
+            ((each["address"], len(each["nodes"]), _router_state(each)) for each in report["routers"]),
+        ),
+        *_table(
+            ("node", "engines", "hit rate", "from peers", "store/s", "load/s", "send/s", "inventory lag"),
+            map(_node_row, nodes),
+        ),
+        *_table(
+            ("node", "pool", "used", "capacity", "pages", "evicted"),
+            (
+                (
+                    node["address"],
+                    pool["tier"],
+                    rounded_size(pool["used_bytes"]),
+                    rounded_size(pool["capacity_bytes"]),
+                    f"{pool['pages']:,}",
+                    f"{pool['evicted_pages']:,}",
+                )
+                for node in nodes
+                for pool in node["pools"]
+            ),
+        ),
+        *_table(
+            ("node", "reads from", "transport"),
+            (
+                (node["address"], peer["address"], peer["transport"])
+                for node in nodes
+                for peer in node["peers"]
+            ),
+        ),
+        *_table(
+            ("namespace", "model", "tenant", "domain", "page tokens", "pages", "nodes"),
+            map(_namespace_row, report["namespaces"]),
+        ),
+    ]
+    for problem in report["problems"]:
+        parts += Text(f"! {printable(problem['what'])}", "yellow"), Text(f"  {problem['fix']}")
+    return Group(*parts) if report["problems"] else Group(*parts, Text("No problems found.", "green"))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[Table | Text]:
+    table = Table(box=None, pad_edge=False)
+    for title in header:
+        table.add_column(title.upper(), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))[:200]) for cell in row))
+    return [table, Text()] if table.row_count else []
+
+
+def _router_state(router: Report) -> str:
+    return "unreachable" if router["error"] else "warming up" if router["warming_up"] else "ready"
+
+
+def _node_row(node: Report) -> tuple[object, ...]:
+    def rate(*ops: str) -> str:
+        rates = [node["bytes_per_second"].get(op) for op in ops]
+        return "-" if None in rates else rounded_size(sum(rates))
+
+    loaded = sum(pages for source, pages in node["load_pages"].items() if source != "none")
+    lags_s = [router["lag_seconds"] for router in node["routers"]]
+    return (
+        node["address"],
+        node["clients"],
+        "-" if node["hit_rate"] is None else f"{node['hit_rate']:.1%}",
+        f"{node['load_pages'].get('remote', 0) / loaded:.1%}" if loaded else "-",
+        rate("store"),
+        rate("local_deliver", "remote_deliver"),
+        rate("source_write"),
+        f"{max(lags_s):.2f} s" if lags_s else "no router",
+    )
+
+
+def _namespace_row(namespace: Report) -> tuple[object, ...]:
+    fields = (namespace["identity"].get(name) or "-" for name in ("model", "tenant", "domain", "page_tokens"))
+    return namespace["id"], *fields, f"{namespace['pages']:,}", len(namespace["nodes"])

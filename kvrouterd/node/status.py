@@ -1,0 +1,100 @@
+"""A node's account of itself, for `kvrouterd status`. Its figures are those of the metrics."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import Gauge
+
+from kvrouterd.node.context import NodeContext
+from kvrouterd.node.fetcher import Fetcher
+from kvrouterd.node.inventory import Inventory
+from kvrouterd.node.routers import Routers
+from kvrouterd_client._proto.status_pb2 import GetStatusResponse
+from kvrouterd_client._version import __version__
+
+_MAX_NAMESPACES = 256
+
+
+class StatusService:
+    def __init__(
+        self, node: NodeContext, address: str, fetcher: Fetcher, routers: Routers, inventory: Inventory
+    ) -> None:
+        self._node, self._address, self._fetcher = node, address, fetcher
+        self._routers, self._inventory = routers, inventory
+        self._started_s = time.monotonic()
+        Gauge(
+            "kvrouterd_inventory_lag_seconds",
+            "How long the least informed router has been missing news of this node.",
+            registry=node.metrics.registry,
+        ).set_function(lambda: max((each.lag_seconds for each in self._router_states()), default=0))
+
+    async def GetStatus(self, *_: Any) -> GetStatusResponse:
+        samples = [sample for family in self._node.metrics.registry.collect() for sample in family.samples]
+
+        def by(label: str, name: str, **only: str) -> Counter[str]:
+            totals: Counter[str] = Counter()
+            for sample in samples:
+                if sample.name == f"kvrouterd_{name}" and only.items() <= sample.labels.items():
+                    totals[sample.labels.get(label, "")] += int(sample.value)
+            return totals
+
+        used, pages, evicted = (
+            by("tier", name) for name in ("pool_used_bytes", "pool_pages", "evicted_pages_total")
+        )
+        return GetStatusResponse(
+            address=self._address,
+            version=__version__,
+            uptime_seconds=time.monotonic() - self._started_s,
+            transports=self._node.transport.resources,
+            clients=by("", "clients").total(),
+            pools=[
+                GetStatusResponse.Pool(
+                    tier=tier,
+                    capacity_bytes=size,
+                    used_bytes=used[tier],
+                    pages=pages[tier],
+                    evicted_pages=evicted[tier],
+                )
+                for tier, size in by("tier", "pool_capacity_bytes").items()
+                if size
+            ],
+            namespaces=self._namespaces(),
+            peers=[
+                GetStatusResponse.Peer(address=link.address, transport=link.transports)
+                for link in self._fetcher.live_links()
+            ],
+            routers=self._router_states(),
+            lookup_pages=by("outcome", "lookup_pages_total"),
+            load_pages=by("source", "load_pages_total"),
+            transfer_bytes=by("op", "transfer_bytes_total"),
+            stores=by("outcome", "operations_total", op="store"),
+            checksum_failures=by("", "checksum_failures_total").total(),
+            peer_failures=by("", "peer_failures_total").total(),
+        )
+
+    def _namespaces(self) -> list[GetStatusResponse.Namespace]:
+        pages: Counter[bytes] = Counter()
+        identities = {}
+        for shelf in self._node.shelves.values():
+            pages[shelf.spec.namespace] += len(shelf.row_by_hash)
+            identities[shelf.spec.namespace] = shelf.spec.identity
+        return [
+            GetStatusResponse.Namespace(identity=identities[namespace], pages=count)
+            for namespace, count in pages.most_common(_MAX_NAMESPACES)
+        ]
+
+    def _router_states(self) -> Iterator[GetStatusResponse.Router]:
+        now_s = time.monotonic()
+        for name in self._routers.unresolved:
+            yield GetStatusResponse.Router(
+                address=str(name), lag_seconds=now_s - self._started_s, failure="the name does not resolve"
+            )
+        for router in sorted(self._routers.addresses):
+            if feed := self._inventory.feeds.get(router):
+                yield GetStatusResponse.Router(
+                    address=str(router),
+                    lag_seconds=now_s - (feed.behind_since_s or now_s),
+                    failure=feed.failure,
+                )

@@ -1,0 +1,239 @@
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+
+from kvrouterd.cli import machine
+from kvrouterd.cli.cluster import free_address
+from kvrouterd.cli.fleet import conclude
+from kvrouterd.cli.main import cli
+from kvrouterd.errors import StartupError
+from kvrouterd.transport.ucx import TransportError
+from tests.support import MIB, Engine, eventually, frozen, kill, new_hashes, summary, with_transport
+
+COMMAND = [sys.executable, "-m", "kvrouterd"]
+
+
+def run(*arguments, **variables):
+    """In a process of its own, since a command sets the credentials of the whole process."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=60,
+        env=os.environ | variables,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.returncode, json.loads(done.stdout) if "--json" in arguments else done.stdout
+
+
+def kinds(report):
+    return {problem["kind"] for problem in report["problems"]}
+
+
+def test_status_and_doctor_on_a_fleet_with_a_token(cluster, connect, tmp_path):
+    (token := tmp_path / "token").write_text("0123456789abcdef")
+    router = cluster.router(f"--token-file={token}")
+    a, b = (cluster.node(MIB, router, f"--token-file={token}") for _ in "ab")
+    cluster.wait_ready()
+    writer, reader = Engine(connect(a), 4), Engine(connect(b), 4)
+    hashes = writer.publish(4)
+    eventually(lambda: router.metric("kvrouterd_router_pages") == 4)
+    assert reader.cache.lookup(hashes + new_hashes(1)).pages == 4
+    assert summary(reader.load(hashes)) == (4, "ok")
+    target = ["--router", router.listen, "--token-file", str(token)]
+
+    with subprocess.Popen(
+        [*COMMAND, "status", *target, "--json", "--watch", "--interval=200ms"], stdout=subprocess.PIPE
+    ) as watch:
+        try:
+            report = json.loads(watch.stdout.readline())
+            assert report["problems"] == []
+            node = {each["address"]: each for each in report["nodes"]}[b.listen]
+            assert node["hit_rate"] == 0.8
+            assert node["peers"] == [{"address": a.listen, "transport": "tcp/lo"}]
+            assert [(pool["tier"], pool["capacity_bytes"]) for pool in node["pools"]] == [("host", MIB)]
+            assert [each["identity"]["model"] for each in report["namespaces"]] == ["test"]
+
+            def shows_throughput():
+                writer.publish(1)
+                return any(
+                    each["bytes_per_second"]["store"] for each in json.loads(watch.stdout.readline())["nodes"]
+                )
+
+            eventually(shows_throughput)
+        finally:
+            watch.send_signal(signal.SIGINT)
+    assert watch.returncode == 0
+
+    for options in ({"page_bytes": 4096}, {"tenant": "[red]\n", "page_bytes": 8192}):
+        assert Engine(connect(b), 1, **options).cache.lookup(hashes).pages == 0
+    # With no address given, it follows the node's own settings.
+    code, text = run(
+        "status",
+        "--interval=200ms",
+        KVROUTERD_LISTEN=a.listen,
+        KVROUTERD_ROUTER=router.listen,
+        KVROUTERD_TOKEN_FILE=str(token),
+    )
+    assert code == 0
+    assert text.count("cannot share") == 1
+    assert all(part in text for part in ("1024", "16384", "tcp/lo", "[red]\\n"))
+
+    code, findings = run("doctor", *target, "--state-dir", a.folder, "--host-pool=1MiB", "--json")
+    assert code == 0
+    assert {each["check"] for each in findings} >= {
+        "ucx",
+        "rdma",
+        "memlock",
+        "state-dir",
+        "gpu",
+        "socket",
+        "router",
+    }
+    assert sorted(each["what"] for each in findings if each["check"] == "peer") == sorted(
+        f"{node.listen} answers over tcp/lo" for node in (a, b)
+    )
+
+    code, findings = run(
+        "doctor",
+        "--router",
+        router.listen,
+        "--state-dir",
+        a.folder,
+        "--host-pool=900TiB",
+        "--require-rdma",
+        "--json",
+    )
+    failed = {each["check"]: each for each in findings if each["level"] == "fail"}
+    assert code == 1
+    assert failed.keys() >= {"rdma", "state-dir", "router"}
+    assert "token is missing" in failed["router"]["what"]
+    assert all(each["fix"] for each in findings if each["level"] != "ok")
+
+
+def test_an_inventory_that_does_not_arrive_shows_in_status_and_metrics(cluster):
+    router = cluster.router()
+    node = cluster.node(MIB, router)
+    cluster.wait_ready()
+
+    def lag_s():
+        return node.metric("kvrouterd_inventory_lag_seconds")
+
+    eventually(lambda: lag_s() == 0)
+    with frozen(router.process):
+        eventually(lambda: lag_s() > 0.2)
+    eventually(lambda: lag_s() == 0)
+    kill(router)
+    code, report = run(
+        "status", "--router", router.listen, "--node", node.listen, "--interval=200ms", "--json"
+    )
+    assert (code, kinds(report)) == (1, {"unreachable", "inventory_stale", "no_engine"})
+    assert lag_s() > 0.2
+
+
+@pytest.mark.parametrize(
+    ("state", "kind"),
+    [
+        ({}, None),
+        ({"lookup_pages": {"missing": 9}}, "no_hits"),
+        ({"load_pages": {"none": 9}, "pools": []}, "nothing_stored"),
+        ({"stores": {"full": 2, "ok": 1}}, "pool_full"),
+        ({"checksum_failures": 1}, "corruption"),
+        ({"transports": ["rc_mlx5/mlx5_0:1"]}, "tcp_fallback"),
+        (
+            {
+                "namespaces": [
+                    {"identity": {"model": f"m@{each}", "page_tokens": "16"}, "pages": 1} for each in "12"
+                ]
+            },
+            "cannot_share",
+        ),
+    ],
+)
+def test_what_status_concludes(state, kind):
+    node = {"address": "a:1", "error": "", "version": "1", "clients": 1, "checksum_failures": 0}
+    node |= {
+        name: {}
+        for name in ("lookup_pages", "load_pages", "transfer_bytes", "stores", "namespaces", "routers")
+    }
+    node |= {
+        "pools": [{"pages": 1}],
+        "transports": ["tcp/eth0"],
+        "peers": [{"address": "b:1", "transport": "tcp/eth0"}],
+    }
+    conclude(report := {"routers": [], "nodes": [node | state]}, None)
+    assert kinds(report) == {kind} - {None}
+
+
+def test_doctor_names_each_obstacle_to_rdma_in_turn(tmp_path, monkeypatch):
+    """The devices are files in a folder: no RDMA hardware is at hand."""
+    settings = SimpleNamespace(require_rdma=False, host_pool_bytes=64 * MIB)
+    ucx = SimpleNamespace(resources=["tcp/eth0"], has_infiniband_modules=False)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (8 * MIB, 8 * MIB))
+
+    def finding_with(path, text):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+        return machine.check_rdma(settings, ucx, tmp_path)
+
+    assert (
+        machine.check_rdma(settings, ucx, tmp_path).level
+        == machine.check_memlock(settings, tmp_path).level
+        == "ok"
+    )
+    port = "sys/class/infiniband/mlx5_0/ports/1/state"
+    assert "no port is active: mlx5_0:1 DOWN" in finding_with(port, "1: DOWN\n").what
+    assert "cannot be opened" in finding_with(port, "4: ACTIVE\n").what
+    assert "PREFER_SYSTEM_LIBRARY" in finding_with("dev/infiniband/uverbs0", "").fix
+    ucx.has_infiniband_modules = True
+    assert "UCX_NET_DEVICES" in machine.check_rdma(settings, ucx, tmp_path).fix
+    ucx.resources.append("rc_verbs/mlx5_0:1")
+    assert machine.check_rdma(settings, ucx, tmp_path).level == "ok"
+    memlock = machine.check_memlock(settings, tmp_path)
+    assert memlock.level == "fail"
+    assert str(64 * MIB) in memlock.what
+
+
+def test_requiring_rdma_refuses_both_the_start_and_a_link():
+    async def scenario(transport):
+        with pytest.raises(StartupError, match=r"UCX has only .*tcp/lo"):
+            transport.require_rdma()
+        with pytest.raises(TransportError, match="UCX chose tcp/lo"):
+            transport.sender.connect(transport.receiver.address)
+
+    with_transport(scenario)
+
+
+def test_health_and_systemd_notifications(cluster, monkeypatch, tmp_path):
+    def health(*arguments, **variables):
+        result = CliRunner().invoke(
+            cli, ["health", "--json", *arguments], env=variables, catch_exceptions=False
+        )
+        return result.exit_code, json.loads(result.stdout)["error"]
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(tmp_path / "notify"))
+        manager.settimeout(30)
+        monkeypatch.setenv("NOTIFY_SOCKET", str(tmp_path / "notify"))
+        monkeypatch.setenv("WATCHDOG_USEC", "200000")
+        node = cluster.node(MIB, None)
+        assert manager.recv(64) == b"READY=1"
+        assert health("--http", node.http) == (0, "")
+        assert [manager.recv(64) for _ in range(3)] == [b"WATCHDOG=1"] * 3
+        assert health(KVROUTERD_HTTP=node.http.replace("127.0.0.1", "0.0.0.0")) == (0, "")
+        assert "does not speak HTTP" in health("--http", node.listen)[1]
+        assert health("router", "--http", free_address(), "--wait=200ms") == (1, "Connection refused")
+        while select.select([manager], [], [], 0)[0]:
+            manager.recv(64)
+        node.process.terminate()
+        eventually(lambda: manager.recv(64) == b"STOPPING=1")
+        assert node.process.wait(20) == 0
