@@ -1,0 +1,1 @@
+"""For SGLang: `hicache.KvrouterdStorage` and `linker.KvrouterdLinker`. See docs/sglang.md."""
