@@ -1,0 +1,181 @@
+"""The half of the connector that runs on every rank, and moves its pages."""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+from weakref import WeakValueDictionary
+
+import tensorrt_llm
+from tensorrt_llm._torch.pyexecutor.connectors.kv_cache_connector import KvCacheConnectorWorker
+from tensorrt_llm._utils import mpi_rank
+
+from kvrouterd_client.connectors._core import Settings, Tracker, log
+from kvrouterd_client.connectors._core_namespace import Namespace
+from kvrouterd_client.connectors._pools import Pool, Pools
+from kvrouterd_client.connectors.trtllm._layout import Part, Plan, pools_of_layout, pools_of_tensor
+
+# The engine's connector configuration has no room for a connector's own options.
+_OPTIONS_VARIABLE = "KVROUTERD_CONNECTOR"
+
+# The engine builds both halves from one `llm_args`, and only the worker sees the tensors.
+workers_by_arguments: "WeakValueDictionary[int, KvrouterdWorker]" = WeakValueDictionary()
+
+
+class KvrouterdWorker(KvCacheConnectorWorker):
+    supports_attention_dp = True
+    supports_speculative_prefill = True
+    requires_block_aligned_reuse = True
+
+    def __init__(self, llm_args: Any) -> None:
+        super().__init__(llm_args)
+        if llm_args.pipeline_parallel_size > 1 or llm_args.context_parallel_size > 1:
+            raise ValueError("the kvrouterd connector supports no pipeline or context parallelism")
+        if llm_args.sparse_attention_config:
+            raise ValueError(
+                "kvrouterd does not support sparse attention, whose index may lie outside the pages"
+            )
+        if llm_args.kv_cache_config.enable_partial_reuse:
+            log.warning(
+                "set kv_cache_config.enable_partial_reuse to false: a partial match hides kvrouterd's"
+            )
+        # Under attention data parallelism a rank has whole pages, for requests of its own.
+        is_whole = llm_args.enable_attention_dp or llm_args.tensor_parallel_size == 1
+        shard = (0, 1) if is_whole else (mpi_rank(), llm_args.tensor_parallel_size)
+        self.reports_failed_loads = (
+            is_whole
+            and getattr(llm_args.kv_cache_config, "use_kv_cache_manager_v2", False) is True
+            and hasattr(KvCacheConnectorWorker, "take_failed_load_requests")
+        )
+        settings = _settings()
+        namespace = Namespace.of(settings, str(llm_args.model), llm_args.revision).with_format(
+            engine=f"trtllm-{tensorrt_llm.__version__}",
+            dtype=llm_args.dtype,
+            kv_quantization=llm_args.kv_cache_config.dtype,
+            attention=llm_args.attn_backend,
+            load_format=llm_args.load_format,
+            overrides=json.dumps(getattr(llm_args, "model_kwargs", None), sort_keys=True, default=str),
+        )
+        self.pools = Pools(settings, namespace, shard)
+        self.parts: list[Part] = []
+        self.draft_layers, self.lookahead_tokens, self._draft_format = _draft(llm_args.speculative_config)
+        self.has_second_manager = False
+        self._saves: Tracker[int] = Tracker("store", self.pools.statistics)
+        self._finishing: set[int] = set()
+        self._failed: set[int] = set()
+        workers_by_arguments[id(llm_args)] = self
+
+    def register_kv_caches(self, kv_cache_tensor: Any) -> None:
+        config, longest = self._llm_args.kv_cache_config, self._llm_args.max_seq_len
+        has_window = any(not longest or size < longest for size in config.max_attention_window or ())
+        has_scales = config.dtype == "nvfp4" or not kv_cache_tensor.is_floating_point()
+        if has_window or has_scales or self.draft_layers:
+            raise ValueError(
+                "kvrouterd needs use_kv_cache_manager_v2 for sliding windows, block scales and drafts"
+            )
+        self._register(pools_of_tensor(kv_cache_tensor, config.tokens_per_block))
+
+    def register_kv_cache_layout(self, layout: Any) -> None:
+        self._register(pools_of_layout(layout, self.draft_layers))
+        self.has_second_manager = True
+
+    def start_load_kv(self, stream: Any) -> None:
+        """It blocks, for copies from this node, since the engine asks about failures right after it."""
+        plan = self._plan()
+        wanted, plan.loads = plan.loads, {}
+        with stream or nullcontext():
+            loads = [
+                (request, run, self.pools.load(*run)) for request, runs in wanted.items() for run in runs
+            ]
+        results = [(request, run, load.result()) for request, run, load in loads]
+        short = {
+            request: result
+            for request, run, result in results
+            if self.pools.record("load", result) < len(run.hashes)
+        }
+        if short and not self.reports_failed_loads:
+            causes = "; ".join(
+                f"request {request}: {each.status}, {each.detail}" for request, each in short.items()
+            )
+            raise RuntimeError(
+                f"kvrouterd lost pages that it had claimed, and the engine cannot recompute: {causes}"
+            )
+        self._failed.update(short)
+
+    def take_failed_load_requests(self) -> set[int]:
+        failed, self._failed = self._failed, set()
+        return failed
+
+    def drop_bound_saves(self, request_ids: Iterable[int]) -> int:
+        return sum(self._plan().saves.pop(request, None) is not None for request in request_ids)
+
+    def wait_for_layer_load(self, layer_idx: int, stream: Any) -> None:
+        """Every layer has landed in `start_load_kv`."""
+
+    def save_kv_layer(self, layer_idx: int, stream: Any) -> None:
+        """Pages are saved whole, since the engine does not call this for every model's draft layers."""
+
+    def wait_for_save(self, stream: Any) -> None:
+        plan = self._plan()
+        wanted, plan.saves = plan.saves, {}
+        # The client orders its copies after the work on the current stream.
+        with stream or nullcontext():
+            for request, runs in wanted.items():
+                self._saves.add(request, *filter(None, [self.pools.store(*run) for run in runs]))
+        # The second manager takes back pages that a window has passed, and tells only rank 0 of a rollback.
+        if self.has_second_manager and (self.pools.shard[1] > 1 or any(p.window_tokens for p in self.parts)):
+            self._saves.wait()
+
+    def get_finished(
+        self, finished_gen_req_ids: list[int], started_loading_req_ids: list[int]
+    ) -> tuple[list[int], list[int]]:
+        self._finishing.update(finished_gen_req_ids)
+        for results in self._saves.pop_ended().values():
+            for result in results:
+                self.pools.heed("store", result)
+        saved = sorted(request for request in self._finishing if request not in self._saves)
+        self._finishing.difference_update(saved)
+        return saved, []
+
+    def stop_saving(self, request_id: int) -> None:
+        """On return nothing reads the request's pages."""
+        self._saves.cancel(request_id)
+        self._saves.pop(request_id)
+
+    def shutdown(self) -> None:
+        self.pools.client.close()
+
+    def _plan(self) -> Plan:
+        return self.get_connector_meta() or Plan()
+
+    def _register(self, pools: dict[Part, Pool]) -> None:
+        self.parts = list(pools)
+        for part, pool in pools.items():
+            draft_format = self._draft_format if part.is_draft else {}
+            self.pools.add(part.name, pool._replace(kv_format={**pool.kv_format, **draft_format}))
+
+
+def _settings() -> Settings:
+    try:
+        options = json.loads(os.environ.get(_OPTIONS_VARIABLE) or "{}")
+    except ValueError as error:
+        raise ValueError(f"{_OPTIONS_VARIABLE} must be a JSON object: {error}") from None
+    if not isinstance(options, dict):
+        raise ValueError(f"{_OPTIONS_VARIABLE} must be a JSON object, not {options!r}")
+    return Settings.parse(options)
+
+
+def _draft(config: Any) -> tuple[int, int, dict[str, object]]:
+    """A draft's layers, how many tokens past a page its KV depends on, and what names it."""
+    if config is None:
+        return 0, 0, {}
+    from tensorrt_llm._torch import speculative
+
+    lookahead = getattr(speculative, "draft_prompt_lookahead", lambda _: None)(config)
+    if lookahead is None or speculative.should_use_separate_draft_kv_cache(config):
+        raise ValueError(
+            "kvrouterd supports only one-model MTP and EAGLE3 drafts that share the target's cache"
+        )
+    kv_format = {"mode": config.spec_dec_mode.name, "draft": getattr(config, "speculative_model", None)}
+    return speculative.get_num_spec_layers(config), lookahead, kv_format

@@ -1,0 +1,181 @@
+"""The TensorRT-LLM connector against real nodes. The engine is a stand-in."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.connectors.trtllm_engine import (
+    BUFFER_BYTES,
+    EAGLE,
+    PAGE_TOKENS,
+    Executor,
+    install_stand_ins,
+    new_tokens,
+)
+from tests.support import MIB, claimed, eventually, kill, moved
+
+LAYER_BYTES = 2 * BUFFER_BYTES
+FULL = [(None, (0, 1, 2))]
+WINDOWED = [(20, (0, 2)), (None, (1, 3))]
+
+
+@pytest.fixture
+def start(monkeypatch):
+    install_stand_ins(monkeypatch)
+    executors = []
+
+    def start(*arguments, **options):
+        executors.append(Executor(*arguments, **options))
+        return executors[-1]
+
+    yield start
+    for executor in executors:
+        executor.close()
+
+
+def publish(fleet, executor, tokens, **options):
+    def known():
+        return fleet.router.metric("kvrouterd_router_page_events_total")
+
+    def held():
+        return fleet.a.metric("kvrouterd_pool_pages")
+
+    known_before, held_before = known(), held()
+    assert executor.serve(tokens, **options) == (0, True)
+    eventually(lambda: known() - known_before >= held() - held_before)
+
+
+@pytest.mark.parametrize("groups", [None, FULL], ids=["one tensor", "layout"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_second_engine_loads_what_the_first_computed_in_chunks(fleet, start, groups, ranks):
+    tokens, before = new_tokens(9), moved(fleet.a, "source_write")
+    publish(fleet, start(fleet.a, ranks, groups), tokens, chunk=20)
+    assert start(fleet.b, ranks, groups).serve(tokens) == (9 * PAGE_TOKENS, True)
+    assert moved(fleet.a, "source_write") - before == 9 * 3 * ranks * LAYER_BYTES
+
+
+def test_altered_kv_is_noticed(fleet, start):
+    tokens = new_tokens(4)
+    publish(fleet, start(fleet.a), tokens, alter=True)
+    assert start(fleet.b).serve(tokens) == (4 * PAGE_TOKENS, False)
+
+
+def test_an_offer_starts_at_the_local_match_and_leaves_a_token(fleet, start):
+    engine, tokens = start(fleet.a), new_tokens(6, more=0)
+    engine.serve(tokens)
+    assert engine.serve(tokens, local=2 * PAGE_TOKENS) == (3 * PAGE_TOKENS, True)
+    assert engine.serve(tokens, local=2 * PAGE_TOKENS + 1) == (0, True)
+    assert engine.serve(tokens[: 3 * PAGE_TOKENS] + new_tokens(2)) == (3 * PAGE_TOKENS, True)
+
+
+def test_an_engine_may_take_part_of_an_offer(fleet, start):
+    engine, tokens = start(fleet.a, groups=FULL), new_tokens(8)
+    engine.serve(tokens[: 6 * PAGE_TOKENS + 1])
+    assert engine.serve(tokens, honour=2 * PAGE_TOKENS, chunk=PAGE_TOKENS) == (2 * PAGE_TOKENS, True)
+    assert engine.serve(tokens) == (8 * PAGE_TOKENS, True)
+
+
+def test_a_windowed_group_loads_only_its_window(fleet, start):
+    tokens, before = new_tokens(10), moved(fleet.a, "source_write")
+    publish(fleet, start(fleet.a, groups=WINDOWED), tokens, chunk=20)
+    reader = start(fleet.b, groups=WINDOWED)
+    assert reader.serve(tokens) == (10 * PAGE_TOKENS, True)
+    assert moved(fleet.a, "source_write") - before == (10 + 3) * 2 * LAYER_BYTES
+    assert reader.serve(tokens[: 5 * PAGE_TOKENS] + new_tokens(2)) == (5 * PAGE_TOKENS, True)
+
+
+def test_a_draft_has_its_own_domain_and_depends_on_the_next_token(fleet, start):
+    def draft_bytes():
+        return fleet.a.metric("kvrouterd_domain_bytes", domain="draft")
+
+    drafting = {"groups": [(None, (0, 1, 2, 3))], "speculative_config": EAGLE}
+    tokens, before = new_tokens(5), draft_bytes()
+    publish(fleet, start(fleet.a, **drafting), tokens)
+    assert draft_bytes() > before
+    reader = start(fleet.b, **drafting)
+    assert reader.serve(tokens) == (5 * PAGE_TOKENS, True)
+    assert reader.serve(tokens[: 4 * PAGE_TOKENS] + [50_001] * 3) == (3 * PAGE_TOKENS, True)
+    assert start(fleet.b, groups=FULL).serve(tokens) == (5 * PAGE_TOKENS, True)
+
+
+def test_attention_dp_ranks_share_with_a_single_rank(fleet, start):
+    tokens = new_tokens(3)
+    start(fleet.a, groups=FULL, tensor_parallel_size=4, enable_attention_dp=True).serve(tokens)
+    assert start(fleet.a, groups=FULL).serve(tokens) == (3 * PAGE_TOKENS, True)
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        {"options": {"revision": "2"}},
+        {"model": "org/other"},
+        {"dtype": "bfloat16"},
+        {"cache": {"dtype": "fp8"}},
+        {"ranks": 2},
+    ],
+    ids=str,
+)
+def test_engines_that_differ_share_nothing(fleet, start, difference):
+    tokens = new_tokens(3)
+    start(fleet.a).serve(tokens)
+    assert start(fleet.a, **difference).serve(tokens) == (0, True)
+
+
+def test_what_tokens_do_not_name_is_kept_apart(fleet, start):
+    engine, tokens = start(fleet.a), new_tokens(3)
+    engine.serve(tokens, lora_task_id=0)
+    engine.serve(tokens, multimodal_hashes=[[1] * 8])
+    engine.serve(tokens, cache_salt="theirs")
+    assert engine.serve(tokens) == (0, True)
+    assert engine.serve(tokens, lora_task_id=0) == (0, True)
+    assert engine.serve(tokens, return_context_logits=True) == (0, True)
+    assert engine.serve(tokens, cache_salt="theirs") == (3 * PAGE_TOKENS, True)
+
+
+def test_a_request_dropped_after_its_offer_frees_its_claim(fleet, start):
+    engine, tokens = start(fleet.a), new_tokens(3)
+    engine.serve(tokens)
+    request = SimpleNamespace(request_id=99, cache_salt=None, get_tokens=lambda beam: tokens)
+    assert engine.scheduler.get_num_new_matched_tokens(request, 0) == (3 * PAGE_TOKENS, False)
+    assert claimed(fleet.a) == 3
+    assert engine.scheduler.request_finished(request, []) is False
+    eventually(lambda: claimed(fleet.a) == 0, timeout_s=3)
+
+
+def test_nodes_that_die_around_an_offer(cluster, start):
+    router = cluster.router()
+    fleet = SimpleNamespace(router=router, a=cluster.node(16 * MIB, router), b=cluster.node(16 * MIB, router))
+    cluster.wait_ready()
+    tokens = new_tokens(4)
+    publish(fleet, start(fleet.a, ranks=2), tokens)
+    sharded, single = start(fleet.b, ranks=2), start(fleet.b, groups=FULL)
+    # Every rank's shard has been claimed by the time of the offer.
+    assert sharded.serve(tokens, after_offer=lambda: kill(fleet.a)) == (4 * PAGE_TOKENS, True)
+
+    single.serve(tokens)
+    sharded.serve(local := new_tokens(4))
+    restarts = []
+
+    def kill_under_both():
+        restarts.append(single.serve(tokens, after_offer=lambda: kill(fleet.b)))
+
+    with pytest.raises(RuntimeError, match="lost pages that it had claimed"):
+        sharded.serve(local, after_offer=kill_under_both)
+    assert restarts == [(0, True)]
+    assert single.workers[0].pools.statistics.totals()["load_unavailable"] == 1
+    assert sharded.serve(local) == start(fleet.b).serve(tokens) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pipeline_parallel_size": 2}, "no pipeline"),
+        ({"sparse_attention_config": object()}, "sparse attention"),
+        ({"cache": {"max_attention_window": [128]}}, "use_kv_cache_manager_v2"),
+        ({"speculative_config": SimpleNamespace(lookahead=None)}, "only one-model"),
+        ({"options": {"adress": ""}}, "did you mean 'address'"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_start(fleet, start, options, message):
+    with pytest.raises(ValueError, match=message):
+        start(fleet.a, **options)

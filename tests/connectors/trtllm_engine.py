@@ -1,0 +1,231 @@
+"""TensorRT-LLM needs a GPU even to import, so this makes its documented calls in their documented order.
+
+A page's KV is a digest of all that decides it. The forward checks every page that it would attend to.
+"""
+
+import copy
+import hashlib
+import importlib
+import json
+import os
+import pickle
+import random
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from tests.support import eventually
+
+PAGE_TOKENS, SLOTS, BUFFER_BYTES = 8, 40, 64
+ROLES = ("key", "value")
+
+
+class Half:
+    def __init__(self, llm_args):
+        self._llm_args, self._metadata = llm_args, None
+
+    def bind_connector_meta(self, metadata):
+        self._metadata = metadata
+
+    def get_connector_meta(self):
+        return self._metadata
+
+    def take_failed_load_requests(self):
+        return set()
+
+
+UTILS = SimpleNamespace(rank=0, mpi_rank=lambda: UTILS.rank)
+SPECULATIVE = SimpleNamespace(
+    draft_prompt_lookahead=lambda config: config.lookahead,
+    get_num_spec_layers=lambda config: 1,
+    should_use_separate_draft_kv_cache=lambda config: False,
+)
+STAND_INS = {
+    "tensorrt_llm": SimpleNamespace(__version__="stand-in"),
+    "tensorrt_llm._utils": UTILS,
+    "tensorrt_llm._torch": SimpleNamespace(speculative=SPECULATIVE),
+    "tensorrt_llm._torch.pyexecutor.connectors.kv_cache_connector": SimpleNamespace(
+        KvCacheConnectorScheduler=Half, KvCacheConnectorWorker=Half
+    ),
+}
+EAGLE = SimpleNamespace(lookahead=1, spec_dec_mode=SimpleNamespace(name="EAGLE3_ONE_MODEL"))
+
+
+def new_tokens(pages, more=3):
+    return random.choices(range(50_000), k=pages * PAGE_TOKENS + more)
+
+
+class Executor:
+    """`groups` has each layer group's window and layers. Without it, this is the first cache manager."""
+
+    def __init__(self, node, ranks=1, groups=None, options=None, cache=None, **arguments):
+        self.is_v2, self.groups = groups is not None, groups or [(None, (0, 1, 2))]
+        cache_config = {
+            "tokens_per_block": PAGE_TOKENS,
+            "dtype": "auto",
+            "enable_partial_reuse": False,
+            "max_attention_window": None,
+            "use_kv_cache_manager_v2": self.is_v2,
+        }
+        defaults = {
+            "model": "org/model",
+            "revision": None,
+            "dtype": "auto",
+            "attn_backend": "TRTLLM",
+            "load_format": "auto",
+            "max_seq_len": 4096,
+            "tensor_parallel_size": ranks,
+            "pipeline_parallel_size": 1,
+            "context_parallel_size": 1,
+            "enable_attention_dp": False,
+            "sparse_attention_config": None,
+            "speculative_config": None,
+            "kv_cache_config": SimpleNamespace(**cache_config | (cache or {})),
+        }
+        self.arguments = SimpleNamespace(**defaults | arguments)
+        self.draft_layer = self.arguments.speculative_config and max(max(each) for _, each in self.groups)
+        self.workers, self.memory, self.requests = [], [], 0
+        connector = importlib.import_module("kvrouterd_client.connectors.trtllm")
+        options = {"address": node.address, "revision": "1", "lookup_timeout": 5, **(options or {})}
+        self.scheduler = connector.KvrouterdScheduler(self.arguments)
+        for UTILS.rank in range(ranks):
+            with mock.patch.dict(os.environ, KVROUTERD_CONNECTOR=json.dumps(options)):
+                worker = connector.KvrouterdWorker(
+                    copy.copy(self.arguments) if UTILS.rank else self.arguments
+                )
+            self.workers.append(worker)
+            self._register(worker)
+
+    def _register(self, worker):
+        memory = [
+            torch.zeros(SLOTS, len(each), 2, BUFFER_BYTES, dtype=torch.uint8) for _, each in self.groups
+        ]
+        self.memory.append(memory)
+        if not self.is_v2:
+            worker.register_kv_caches(memory[0].view(torch.float16))
+            return
+        groups = []
+        for index, (window, layers) in enumerate(self.groups):
+            buffers = [SimpleNamespace(layer_id=layer, role=role) for layer in layers for role in ROLES]
+            region = SimpleNamespace(buffers=buffers, as_tensor=lambda index=index: memory[index].flatten(1))
+            groups.append(
+                SimpleNamespace(layer_group_id=index, layer_ids=layers, window_size=window, regions=[region])
+            )
+        worker.register_kv_cache_layout(
+            SimpleNamespace(tokens_per_block=PAGE_TOKENS, groups=groups, dtype=torch.float16)
+        )
+
+    def close(self):
+        for worker in self.workers:
+            worker.shutdown()
+
+    def serve(
+        self, tokens, *, local=0, chunk=1000, honour=1000, after_offer=lambda: None, alter=False, **fields
+    ):
+        """Returns the tokens that the connector supplied, and whether all KV that was read was right."""
+        self.requests += 1
+        request = SimpleNamespace(
+            **{"cache_salt": None, "lora_task_id": None, "py_num_connector_matched_tokens": 0} | fields,
+            request_id=self.requests,
+            get_tokens=lambda beam: tokens,
+        )
+        while not (outcome := self._attempt(request, local, chunk, honour, after_offer, alter)):
+            request.py_connector_load_failed = True
+            for worker in self.workers:
+                worker.drop_bound_saves([request.request_id])
+            self.scheduler.request_reset(request)
+        finish = (
+            self.scheduler.request_finished_by_layer_group if self.is_v2 else self.scheduler.request_finished
+        )
+        if finish(request, []):
+            for worker in self.workers:
+                if worker.get_finished([request.request_id], []) != ([request.request_id], []):
+                    eventually(lambda each=worker: each.get_finished([], []) == ([request.request_id], []))
+        for memory in self.memory:
+            for tensor in memory:
+                tensor.zero_()
+        return outcome
+
+    def _attempt(self, request, local, chunk, honour, after_offer, alter):
+        tokens = request.get_tokens(0)
+        offered, is_async = self.scheduler.get_num_new_matched_tokens(request, local)
+        assert not is_async and local + offered < len(tokens)
+        after_offer()
+        taken = min(offered, honour) if self.is_v2 else offered
+        position, right, is_new = local + taken, True, True
+        free = [random.sample(range(SLOTS), SLOTS) for _ in self.groups]
+        slots = [[] for _ in self.groups]
+        while position < len(tokens):
+            end = min(position + chunk, len(tokens))
+            live = [
+                max(0, position + 1 - (window or position + 1)) // PAGE_TOKENS for window, _ in self.groups
+            ]
+            new = [
+                [
+                    free[group].pop() if page >= live[group] else -1
+                    for page in range(len(known), -(-end // PAGE_TOKENS))
+                ]
+                for group, known in enumerate(slots)
+            ]
+            for known, added in zip(slots, new, strict=True):
+                known += added
+            if is_new:
+                self._allocated(request, taken, slots)
+                self._write(tokens, slots, [range(first, local // PAGE_TOKENS) for first in live])
+            # The delta never restates a page that the window has passed, though others now use its slot.
+            self._write(tokens[::-1], slots, [range(first) for first in live])
+            data = SimpleNamespace(
+                request_id=request.request_id,
+                new_block_ids=new[0] if len(new) == 1 else [],
+                new_block_ids_by_layer_group=new if self.is_v2 else [],
+                computed_position=position - taken * is_new,
+                num_scheduled_tokens=end - position,
+            )
+            output = SimpleNamespace(new_requests=[data] * is_new, cached_requests=[data] * (not is_new))
+            metadata = pickle.dumps(self.scheduler.build_connector_meta(output))
+            for worker in self.workers:
+                worker.bind_connector_meta(pickle.loads(metadata))
+                worker.start_load_kv(None)
+                if worker.reports_failed_loads and worker.take_failed_load_requests() == {request.request_id}:
+                    return None
+                worker.wait_for_layer_load(0, None)
+            past = [range(first, position // PAGE_TOKENS) for first in live]
+            right &= all(torch.equal(*pair) for pair in self._pages(tokens, slots, past))
+            computed = [range(position // PAGE_TOKENS, end // PAGE_TOKENS)] * len(live)
+            self._write(tokens[::-1] if alter else tokens, slots, computed)
+            for worker in self.workers:
+                worker.save_kv_layer(0, None)
+                worker.wait_for_save(None)
+                assert worker.get_finished([], []) == ([], [])
+            position, is_new = end, False
+        return taken, right
+
+    def _allocated(self, request, taken, slots):
+        if self.is_v2:
+            request.py_num_connector_matched_tokens = taken
+            self.scheduler.update_state_after_alloc_by_layer_group(request, slots)
+        else:
+            self.scheduler.update_state_after_alloc(request, slots[0])
+
+    def _write(self, tokens, slots, pages):
+        for held, expected in self._pages(tokens, slots, pages):
+            held.copy_(expected)
+
+    def _pages(self, tokens, slots, pages):
+        for rank, memory in enumerate(self.memory):
+            for group, (_, layers) in enumerate(self.groups):
+                for page in (page for page in pages[group] if slots[group][page] >= 0):
+                    for index, layer in enumerate(layers):
+                        seen = tokens[: (page + 1) * PAGE_TOKENS + (layer == self.draft_layer)]
+                        kv = hashlib.shake_128(repr((rank, layer, page, seen)).encode()).digest(
+                            2 * BUFFER_BYTES
+                        )
+                        expected = torch.frombuffer(bytearray(kv), dtype=torch.uint8).view(2, -1)
+                        yield memory[group][slots[group][page], index], expected
+
+
+def install_stand_ins(monkeypatch):
+    for name, module in STAND_INS.items():
+        monkeypatch.setitem(sys.modules, name, module)
