@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
-from kvrouterd.transport.ucx import is_rdma, is_tcp
+from kvrouterd.transport.ucx import is_tcp
 from kvrouterd_client._identity import difference, digest
 from kvrouterd_client._proto import router_pb2, router_pb2_grpc, status_pb2, status_pb2_grpc
 
@@ -151,16 +151,13 @@ def _fleet_problems(report: Report) -> Iterator[tuple[str, str, str]]:
 
 def _node_problems(report: Report) -> Iterator[tuple[str, str, str]]:
     nodes = live_nodes(report)
-    fleet_has_rdma = any(is_rdma(each) for node in nodes for each in node["transports"])
     fleet_has_pages = any(pool["pages"] for node in nodes for pool in node["pools"])
     for node in nodes:
-        for kind, what, fix in _problems_of(node, fleet_has_rdma, fleet_has_pages, len(nodes) > 1):
+        for kind, what, fix in _problems_of(node, fleet_has_pages, len(nodes) > 1):
             yield kind, f"node {node['address']}: {what}", fix
 
 
-def _problems_of(
-    node: Report, fleet_has_rdma: bool, fleet_has_pages: bool, has_company: bool
-) -> Iterator[tuple[str, str, str]]:
+def _problems_of(node: Report, fleet_has_pages: bool, has_company: bool) -> Iterator[tuple[str, str, str]]:
     for router in node["routers"]:
         if router["failure"] or router["lag_seconds"] > _STALE_S:
             yield (
@@ -198,7 +195,7 @@ def _problems_of(
             "Check memory, disks and the network.",
         )
     for peer in node["peers"]:
-        if fleet_has_rdma and is_tcp(peer["transport"]):
+        if node["rdma_ports"] and is_tcp(peer["transport"]):
             yield (
                 "tcp_fallback",
                 f"it reads from {peer['address']} over {peer['transport']}",

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from kvrouterd.settings.schema import NodeSettings
 from kvrouterd.settings.values import rounded_size
+from kvrouterd.transport.rdma import rdma_ports
 from kvrouterd.transport.ucx import Transport, is_rdma
 
 _SYSTEM_UCX = (
@@ -23,14 +24,6 @@ class Finding(NamedTuple):
     level: Literal["ok", "warn", "fail"]
     what: str
     fix: str = ""
-
-
-def rdma_ports(root: Path) -> dict[str, str]:
-    """Each port's state, such as ACTIVE."""
-    return {
-        f"{state.parents[2].name}:{state.parent.name}": state.read_text().split()[-1]
-        for state in sorted(root.glob("sys/class/infiniband/*/ports/*/state"))
-    }
 
 
 def check_rdma(settings: NodeSettings, transport: Transport, root: Path) -> Finding:

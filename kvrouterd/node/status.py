@@ -11,6 +11,7 @@ from kvrouterd.node.context import NodeContext
 from kvrouterd.node.fetcher import Fetcher
 from kvrouterd.node.inventory import Inventory
 from kvrouterd.node.routers import Routers
+from kvrouterd.transport.rdma import rdma_ports
 from kvrouterd_client._proto.status_pb2 import GetStatusResponse
 from kvrouterd_client._version import __version__
 
@@ -24,6 +25,11 @@ class StatusService:
         self._node, self._address, self._fetcher = node, address, fetcher
         self._routers, self._inventory = routers, inventory
         self._started_s = time.monotonic()
+        Gauge(
+            "kvrouterd_rdma_ports",
+            "The machine's active RDMA ports, at the node's start.",
+            registry=node.metrics.registry,
+        ).set(list(rdma_ports().values()).count("ACTIVE"))
         Gauge(
             "kvrouterd_inventory_lag_seconds",
             "How long the least informed router has been missing news of this node.",
@@ -47,7 +53,7 @@ class StatusService:
             address=self._address,
             version=__version__,
             uptime_seconds=time.monotonic() - self._started_s,
-            transports=self._node.transport.resources,
+            rdma_ports=by("", "rdma_ports").total(),
             clients=by("", "clients").total(),
             pools=[
                 GetStatusResponse.Pool(

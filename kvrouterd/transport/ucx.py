@@ -74,6 +74,8 @@ class Transport:
             self.receiver = Worker(libucxx, arr.Array, self._context)
         except libucxx.UCXError as error:
             raise StartupError(f"UCX cannot start ({error}): check UCX_TLS and UCX_NET_DEVICES") from None
+        except OSError as error:
+            raise StartupError(f"UCX cannot start ({error}): it needs a writable /tmp") from None
         # Such as `tcp/lo` or `rc_mlx5/mlx5_0:1`.
         self.resources: list[str] = re.findall(r"resource .* (\S+/\S+)", self._context.info)
 

@@ -148,7 +148,7 @@ def test_an_inventory_that_does_not_arrive_shows_in_status_and_metrics(cluster):
         ({"load_pages": {"none": 9}, "pools": []}, "nothing_stored"),
         ({"stores": {"full": 2, "ok": 1}}, "pool_full"),
         ({"checksum_failures": 1}, "corruption"),
-        ({"transports": ["rc_mlx5/mlx5_0:1"]}, "tcp_fallback"),
+        ({"rdma_ports": 1}, "tcp_fallback"),
         (
             {
                 "namespaces": [
@@ -167,7 +167,7 @@ def test_what_status_concludes(state, kind):
     }
     node |= {
         "pools": [{"pages": 1}],
-        "transports": ["tcp/eth0"],
+        "rdma_ports": 0,
         "peers": [{"address": "b:1", "transport": "tcp/eth0"}],
     }
     conclude(report := {"routers": [], "nodes": [node | state]}, None)

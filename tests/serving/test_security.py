@@ -2,7 +2,6 @@ import json
 import shutil
 import ssl
 import stat
-import subprocess
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -17,22 +16,10 @@ from kvrouterd.settings.schema import SCHEMAS
 from kvrouterd.settings.sources import load
 from kvrouterd_client import Credentials, RouterClient
 from kvrouterd_client._proto import peer_pb2, peer_pb2_grpc, proof_pb2_grpc, router_pb2, router_pb2_grpc
+from tests.certificates import issue_certificates
 from tests.support import MIB, Engine, eventually, new_hashes, summary
 
 OLD, NEW = "an-old-token-0123456789", "a-new-token-0123456789"
-
-
-def issue(folder):
-    """A new CA, and a certificate from it."""
-    folder.mkdir(exist_ok=True)
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
-    for rest in (
-        "-subj /CN=ca -keyout ca.key -out ca.crt -addext keyUsage=keyCertSign",
-        "-subj /CN=kvrouterd -keyout tls.key -out tls.crt -CA ca.crt -CAkey ca.key"
-        " -addext basicConstraints=CA:false -addext subjectAltName=DNS:kvrouterd,IP:127.0.0.1",
-    ):
-        subprocess.run(f"{request} {rest}".split(), cwd=folder, check=True, capture_output=True)
-    return {"tls_ca": folder / "ca.crt", "tls_cert": folder / "tls.crt", "tls_key": folder / "tls.key"}
 
 
 def as_flags(files):
@@ -155,7 +142,11 @@ def test_a_hinted_stranger_is_told_nothing_even_if_it_relays_the_challenge(
 
 
 def test_mutual_tls_guards_every_call_and_certificates_are_reloaded(cluster, connect, tmp_path):
-    fleet, renewed, https = issue(tmp_path / "fleet"), issue(tmp_path / "renewed"), free_address()
+    fleet, renewed, https = (
+        issue_certificates(tmp_path / "fleet"),
+        issue_certificates(tmp_path / "renewed"),
+        free_address(),
+    )
     router = cluster.router(*as_flags(fleet), "--https", https)
     a, b = (cluster.node(MIB, router, *as_flags(fleet)) for _ in "ab")
     cluster.wait_ready()
@@ -189,7 +180,7 @@ def test_mutual_tls_guards_every_call_and_certificates_are_reloaded(cluster, con
 
 
 def test_tls_with_a_token_in_place_of_client_certificates(cluster, tmp_path):
-    tls, token, https = issue(tmp_path), token_file(tmp_path / "token", OLD), free_address()
+    tls, token, https = issue_certificates(tmp_path), token_file(tmp_path / "token", OLD), free_address()
     router = cluster.router(*as_flags(tls | token), "--no-mutual-tls", "--https", https)
     cluster.wait_ready()
     assert match(router, tls_ca=tls["tls_ca"], **token) == 0
@@ -225,7 +216,7 @@ def test_what_may_be_served_beyond_loopback(role, flags, cause):
 
 
 def test_unusable_files_are_named(tmp_path):
-    tls = issue(tmp_path)
+    tls = issue_certificates(tmp_path)
     for files, cause in (
         ({"token_file": tmp_path / "absent"}, "absent: No such file"),
         (token_file(tmp_path / "token", "short"), "token: a token is a line of 16"),

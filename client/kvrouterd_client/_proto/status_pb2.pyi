@@ -10,7 +10,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("address", "version", "uptime_seconds", "transports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures")
+    __slots__ = ("address", "version", "uptime_seconds", "rdma_ports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures")
     class Pool(_message.Message):
         __slots__ = ("tier", "capacity_bytes", "used_bytes", "pages", "evicted_pages")
         TIER_FIELD_NUMBER: _ClassVar[int]
@@ -85,7 +85,7 @@ class GetStatusResponse(_message.Message):
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    RDMA_PORTS_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     POOLS_FIELD_NUMBER: _ClassVar[int]
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
@@ -100,7 +100,7 @@ class GetStatusResponse(_message.Message):
     address: str
     version: str
     uptime_seconds: float
-    transports: _containers.RepeatedScalarFieldContainer[str]
+    rdma_ports: int
     clients: int
     pools: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Pool]
     namespaces: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Namespace]
@@ -112,4 +112,4 @@ class GetStatusResponse(_message.Message):
     stores: _containers.ScalarMap[str, int]
     checksum_failures: int
     peer_failures: int
-    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., transports: _Optional[_Iterable[str]] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., rdma_ports: _Optional[int] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,62 @@
+groups:
+  - name: kvrouterd
+    rules:
+      - alert: KvrouterdHitRateCollapsed
+        # Under a quarter of the earlier rate, or none at all, while engines are asking.
+        expr: |
+          (
+              sum by (job, namespace) (rate(kvrouterd_lookup_pages_total{outcome="found"}[10m]))
+            / (sum by (job, namespace) (rate(kvrouterd_lookup_pages_total[10m])) > 1)
+          ) <= on (job, namespace) (
+              0.25 * sum by (job, namespace) (rate(kvrouterd_lookup_pages_total{outcome="found"}[6h] offset 10m))
+            / (sum by (job, namespace) (rate(kvrouterd_lookup_pages_total[6h] offset 10m)) > 0)
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Lookups find {{ $value | humanizePercentage }} of their pages.
+          action: Run `kvrouterd status`. Look for a changed model, layout or hash seed, and for a stale inventory.
+      - alert: KvrouterdInventoryStale
+        expr: kvrouterd_inventory_lag_seconds > 30
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A router is missing the pages of {{ $labels.instance }}.
+          action: Run `kvrouterd doctor` on that node. Check the routers, the network and the credentials.
+      - alert: KvrouterdChecksumFailures
+        expr: increase(kvrouterd_checksum_failures_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} found corrupt pages, and did not deliver them."
+          action: Check the memory, disks and network of that machine and its peers. Drain it if this repeats.
+      - alert: KvrouterdTcpFallback
+        expr: kvrouterd_peer_transports{transport=~".*tcp/.*"} > 0 and ignoring (transport) kvrouterd_rdma_ports > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has RDMA, but reads over {{ $labels.transport }}."
+          action: Run `kvrouterd doctor` at both ends, then set --require-rdma.
+      - alert: KvrouterdPoolExhausted
+        # A full pool is normal. One that cannot make room is not.
+        expr: |
+          sum without (op, outcome) (rate(kvrouterd_operations_total{op=~"store|load", outcome="full"}[5m]))
+          / sum without (op, outcome) (rate(kvrouterd_operations_total{op=~"store|load"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no room for {{ $value | humanizePercentage }} of its transfers."
+          action: Enlarge the pool or the tenant's quota, or free pinned pages and handoffs.
+      - alert: KvrouterdPeerFailures
+        expr: increase(kvrouterd_peer_failures_total[10m]) > 5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Links of {{ $labels.instance }} keep failing.
+          action: Its log names the peers. Run `kvrouterd doctor` there, and check that UCX's ports are open.
+      - alert: KvrouterdCallsRefused
+        expr: rate(kvrouterd_refused_calls_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing calls for their {{ $labels.reason }}."
+          action: Finish the token's rotation or the upgrade. If there is none, find out who is calling.

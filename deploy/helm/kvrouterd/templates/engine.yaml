@@ -1,0 +1,82 @@
+{{- if .Values.engine.enabled }}
+{{- $selector := include "kvrouterd.selector" (list . "engine") }}
+{{- $sidecar := eq .Values.node.mode "sidecar" }}
+{{- $transfer := dict "kv_connector" "KvrouterdConnector" "kv_connector_module_path" "kvrouterd_client.connectors.vllm" }}
+{{- $_ := merge $transfer (dict "kv_role" "kv_both" "kv_load_failure_policy" "recompute") }}
+{{- $_ := set $transfer "kv_connector_extra_config" .Values.engine.connector }}
+{{- $resources := deepCopy .Values.engine.resources }}
+{{- if .Values.gpu.count }}
+{{- $_ := merge $resources (dict "limits" (dict .Values.gpu.resource .Values.gpu.count)) }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+{{ include "kvrouterd.metadata" (list . "engine") }}
+spec:
+  replicas: {{ .Values.engine.replicas }}
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $selector | nindent 8 }}
+      {{- if $sidecar }}
+      annotations: {{- include "kvrouterd.nodeAnnotations" . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "kvrouterd.pod" . | nindent 6 }}
+      {{- include "kvrouterd.placement" . | nindent 6 }}
+      {{- if $sidecar }}
+      initContainers:
+        # It has no readiness probe: while it restarts, the engine misses and goes on serving.
+        - restartPolicy: Always
+          {{- include "kvrouterd.nodeContainer" . | nindent 10 }}
+      {{- end }}
+      containers:
+        - name: vllm
+          image: {{ .Values.engine.image | quote }}
+          command: [vllm, serve]
+          args:
+            - {{ .Values.engine.model | quote }}
+            - "--host={{ ternary "::" "0.0.0.0" .Values.ipv6 }}"
+            - --kv-transfer-config
+            - {{ toJson $transfer | quote }}
+            {{- range .Values.engine.args }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            # The image has neither a name nor a home for this user.
+            - {name: HOME, value: /home/engine}
+            - {name: USER, value: engine}
+            # Block hashes can depend on this, and must be equal in all engines.
+            - {name: PYTHONHASHSEED, value: "0"}
+            {{- range .Values.engine.env }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8000}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+          resources: {{ toJson $resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: home, mountPath: /home/engine}
+            - {name: shm, mountPath: /dev/shm}
+            - {name: state, mountPath: /dev/shm/kvrouterd}
+      volumes:
+        - {name: home, emptyDir: {}}
+        - {name: shm, emptyDir: {medium: Memory}}
+        {{- include "kvrouterd.stateVolume" . | nindent 8 }}
+        {{- if $sidecar }}
+        {{- include "kvrouterd.nodeVolumes" . | nindent 8 }}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+{{ include "kvrouterd.metadata" (list . "engine") }}
+spec:
+  selector: {{- $selector | nindent 4 }}
+  ports:
+    - {name: http, port: 8000}
+{{- end }}

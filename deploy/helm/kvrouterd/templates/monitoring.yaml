@@ -1,0 +1,26 @@
+{{- if .Values.monitoring.operator }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+{{ include "kvrouterd.metadata" (list . "daemons") }}
+  {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels: {{- include "kvrouterd.labels" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+{{ include "kvrouterd.metadata" (list . "alerts") }}
+  {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec: {{- .Files.Get "monitoring/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+{{ include "kvrouterd.metadata" (list . "dashboard") }}
+    grafana_dashboard: "1"
+data:
+  kvrouterd.json: {{ .Files.Get "monitoring/dashboard.json" | quote }}
+{{- end }}

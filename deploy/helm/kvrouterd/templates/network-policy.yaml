@@ -1,0 +1,43 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $nodes := include "kvrouterd.selector" (list . (include "kvrouterd.nodeComponent" .)) }}
+{{- $routers := include "kvrouterd.selector" (list . "router") }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "kvrouterd.metadata" (list . "router") }}
+spec:
+  podSelector:
+    matchLabels: {{- $routers | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- $nodes | nindent 14 }}
+      ports: [{port: 7400}]
+    - from: {{ toJson .Values.networkPolicy.clients }}
+      ports: [{port: 7400, endPort: 7402}]
+    - from: {{ toJson .Values.networkPolicy.monitoring }}
+      ports: [{port: 7401}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "kvrouterd.metadata" (list . "node") }}
+spec:
+  podSelector:
+    matchLabels: {{- $nodes | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    # UCX has no authentication of its own, so only nodes may reach it.
+    - from:
+        - podSelector:
+            matchLabels: {{- $nodes | nindent 14 }}
+      ports: [{port: 7410}, {port: 7420, endPort: 7483}]
+    # For `kvrouterd status` in a router's pod.
+    - from:
+        - podSelector:
+            matchLabels: {{- $routers | nindent 14 }}
+      ports: [{port: 7410}]
+    - from: {{ toJson .Values.networkPolicy.clients }}
+      ports: [{port: 7410}, {port: 8000}]
+    - from: {{ toJson .Values.networkPolicy.monitoring }}
+      ports: [{port: 7411}]
+{{- end }}

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# usage: install.sh PREFIX [gpu]
+# Installs kvrouterd into PREFIX with a Python of its own and conda-forge's UCX, which has the InfiniBand
+# modules that the wheel's lacks. RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=1 makes a node use it.
+set -euo pipefail
+[[ $# = 1 || ($# = 2 && $2 = gpu) ]] || { echo "usage: $0 PREFIX [gpu]" >&2 && exit 2; }
+command -v micromamba >/dev/null || { echo "$0 needs micromamba on the PATH" >&2 && exit 1; }
+prefix=$(realpath -m "$1") source=$(realpath "$(dirname "$0")/..")
+
+packages=(python=3.12 pip ucx=1.22) requirements=("$source")
+if [[ $# = 2 ]]; then
+  packages+=(cuda-cudart cuda-version=12) requirements+=(torch)
+fi
+[[ -d $prefix/conda-meta ]] && action=install || action=create
+micromamba "$action" --quiet --yes --always-copy --prefix "$prefix" --override-channels --channel conda-forge "${packages[@]}"
+"$prefix/bin/python" -m pip install --quiet --no-cache-dir --root-user-action=ignore "${requirements[@]}"

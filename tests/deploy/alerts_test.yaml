@@ -1,0 +1,52 @@
+# In each test, `bad` must fire and `good` must not.
+rule_files: [../../deploy/helm/kvrouterd/monitoring/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'kvrouterd_lookup_pages_total{job="bad", outcome="found"}', values: 0+600x120 72000+30x60}
+      - {series: 'kvrouterd_lookup_pages_total{job="bad", outcome="missing"}', values: 0+400x120 48000+970x60}
+      - {series: 'kvrouterd_lookup_pages_total{job="never", outcome="found"}', values: 0x180}
+      - {series: 'kvrouterd_lookup_pages_total{job="never", outcome="missing"}', values: 0+1000x180}
+      - {series: 'kvrouterd_lookup_pages_total{job="good", outcome="found"}', values: 0+600x120 72000+400x60}
+      - {series: 'kvrouterd_lookup_pages_total{job="good", outcome="missing"}', values: 0+400x120 48000+600x60}
+      - {series: 'kvrouterd_lookup_pages_total{job="idle", outcome="found"}', values: 0+600x120 72000x60}
+      - {series: 'kvrouterd_lookup_pages_total{job="idle", outcome="missing"}', values: 0+400x120 48000+1x60}
+    promql_expr_test:
+      - expr: &firing count by (alertname, job, instance) (ALERTS{alertstate="firing"})
+        eval_time: 110m
+        exp_samples: [{labels: '{alertname="KvrouterdHitRateCollapsed", job="never"}', value: 1}]
+      - expr: *firing
+        eval_time: 160m
+        exp_samples:
+          - {labels: '{alertname="KvrouterdHitRateCollapsed", job="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdHitRateCollapsed", job="never"}', value: 1}
+  - interval: 1m
+    input_series:
+      - {series: 'kvrouterd_inventory_lag_seconds{instance="bad"}', values: 0+60x20}
+      - {series: 'kvrouterd_inventory_lag_seconds{instance="good"}', values: 0x18 45 45}
+      - {series: 'kvrouterd_checksum_failures_total{instance="bad"}', values: 0x15 1x4}
+      - {series: 'kvrouterd_checksum_failures_total{instance="good"}', values: 3x20}
+      - {series: 'kvrouterd_rdma_ports{instance="bad"}', values: 1x20}
+      - {series: 'kvrouterd_peer_transports{instance="bad", transport="tcp/eth0"}', values: 1x20}
+      - {series: 'kvrouterd_rdma_ports{instance="good"}', values: 1x20}
+      - {series: 'kvrouterd_peer_transports{instance="good", transport="rc_mlx5/mlx5_0:1"}', values: 1x20}
+      - {series: 'kvrouterd_rdma_ports{instance="plain"}', values: 0x20}
+      - {series: 'kvrouterd_peer_transports{instance="plain", transport="tcp/eth0"}', values: 1x20}
+      - {series: 'kvrouterd_operations_total{instance="bad", op="store", outcome="full"}', values: 0+20x20}
+      - {series: 'kvrouterd_operations_total{instance="bad", op="store", outcome="ok"}', values: 0+80x20}
+      - {series: 'kvrouterd_operations_total{instance="good", op="store", outcome="full"}', values: 0+1x20}
+      - {series: 'kvrouterd_operations_total{instance="good", op="store", outcome="ok"}', values: 0+99x20}
+      - {series: 'kvrouterd_peer_failures_total{instance="bad"}', values: 0+1x20}
+      - {series: 'kvrouterd_peer_failures_total{instance="good"}', values: 0x10 2x9}
+      - {series: 'kvrouterd_refused_calls_total{instance="bad", reason="token"}', values: 0+60x20}
+      - {series: 'kvrouterd_refused_calls_total{instance="good", reason="token"}', values: 0x17 1x2}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KvrouterdInventoryStale", instance="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdChecksumFailures", instance="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdTcpFallback", instance="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdPoolExhausted", instance="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdPeerFailures", instance="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdCallsRefused", instance="bad"}', value: 1}
