@@ -11,9 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrouterd.cli.cluster import free_address, wait_until
+from kvrouterd_client import Client, RouterClient
+from tests.support import eventually, kill, new_hashes
 
 ROOT = Path(__file__).parents[2]
 MODULE = "kvrouterd_client.connectors.vllm"
@@ -32,6 +35,7 @@ def program(name):
 def environment(threads=1):
     return os.environ | {
         "PYTHONPATH": f"{ROOT}/client:{ROOT}/tests/engines/vllm_cpu",
+        "PYTHONDONTWRITEBYTECODE": "",  # Compiling vLLM anew in each process would take minutes.
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": str(threads),
@@ -62,6 +66,57 @@ def download(model):
     return model
 
 
+def tiny_model(folder, kind, **config):
+    """Random weights, large enough that every token of the prompt shows in the output."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **sizes | tokens | {"initializer_range": 0.1} | config)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder / kind)
+    return folder / kind
+
+
+def share(source, node, prompt):
+    """Has `source` compute a prompt, and waits until the router would tell another node of its pages."""
+    answer = source.complete(prompt)
+    source.forget()
+    wait_for_router(node)
+    return answer
+
+
+def wait_for_router(node):
+    """A node reports in order, so once the router knows a later page, it knows them all."""
+    hashes, router = new_hashes(1), RouterClient(node.router.listen)
+    with router, Client(node.address) as client:
+        client.register(model="marker", page_tokens=1, layers=[np.ones((1, 8))]).store(hashes, [0]).result()
+        eventually(lambda: router.match("marker", hashes).fleet_pages)
+
+
+def start_nodes(cluster, count):
+    router = cluster.router()
+    nodes = [cluster.node(256 << 20, router) for _ in range(count)]
+    for node in nodes:
+        node.router = router
+    cluster.wait_ready()
+    return nodes
+
+
+def restart(node):
+    kill(node)
+    node.start()
+    node.wait_ready()
+
+
+def rise_of(read, *arguments, **labels):
+    """Returns a function that tells how far a counter has risen since now."""
+    before = read(*arguments, **labels)
+    return lambda: read(*arguments, **labels) - before
+
+
 def new_prompt(tokens, vocabulary=range(100, 500)):
     return random.choices(vocabulary, k=tokens)
 
@@ -80,7 +135,8 @@ class Answer:
 
 
 class Server:
-    def __init__(self, folder, model, transfer_config, *flags, threads=1):
+    def __init__(self, folder, model, transfer_config, *flags, threads=1, in_process=False):
+        """With `in_process`, the worker is in the scheduler's process, as on one GPU. It starts sooner."""
         self.model, self.http = str(model), free_address()
         self._log = Path(folder) / f"vllm-{self.http.rpartition(':')[2]}.log"
         command = [
@@ -99,9 +155,10 @@ class Server:
             *(("--kv-transfer-config", json.dumps(transfer_config)) if transfer_config else ()),
             *flags,
         ]
+        variables = environment(threads) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0" if in_process else "1"}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                command, env=environment(threads), stdout=log, stderr=log, start_new_session=True
+                command, env=variables, stdout=log, stderr=log, start_new_session=True
             )
 
     def __enter__(self):
@@ -158,6 +215,9 @@ class Server:
     def compute(self, prompt, tokens=8):
         """The right answer, from no cache: a salt gives the prompt hashes that nobody has seen."""
         return self.complete(prompt, tokens, cache_salt=os.urandom(8).hex())
+
+    def prefill(self, prompt):
+        return self.complete(prompt, 1, kv_transfer_params={"do_remote_decode": True}).params
 
     def forget(self):
         """Empties vLLM's own prefix cache, which it refuses to do until every save has ended."""
