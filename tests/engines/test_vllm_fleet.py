@@ -39,9 +39,7 @@ def started(tmp_path_factory):
         a, b = start_nodes(cluster, 2)
         kill(b)
         with (
-            Server(
-                folder, model, connector(a, **options), "--worker-extension-cls", "altering.Altering"
-            ) as first,
+            Server(folder, model, connector(a, **options)) as first,
             Server(folder, model, connector(b, **options), in_process=True) as second,
         ):
             first.wait_ready()

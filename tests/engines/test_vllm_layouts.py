@@ -33,6 +33,8 @@ HYBRIDS = {
         "kind": "lfm2",
         "layer_types": ["conv", "full_attention"] * 2,
         "block_auto_adjust_ff_dim": False,
+        "conv_dim": 256,
+        "block_dim": 256,
     },
 }
 
@@ -114,7 +116,8 @@ def test_pipeline_stages_each_keep_their_layers(nodes, tmp_path):
     flags, prompt = ("--pipeline-parallel-size", "2"), new_prompt(170)
     with Server(tmp_path, tiny_model(tmp_path, "llama"), connector(nodes[0], **PATIENT), *flags) as server:
         loaded = rise_of(moved, nodes[0], "local_deliver")
-        expected = share(server.wait_ready(), nodes[0], prompt)
+        server.wait_ready().post("/collective_rpc", {"method": "prepare_pipeline"})
+        expected = share(server, nodes[0], prompt)
         assert server.complete(prompt).is_like(expected)
         assert loaded() == 5 * PAGE_BYTES
 

@@ -37,6 +37,7 @@ def environment(threads=1):
         "PYTHONPATH": f"{ROOT}/client:{ROOT}/tests/engines/vllm_cpu",
         "PYTHONDONTWRITEBYTECODE": "",  # Compiling vLLM anew in each process would take minutes.
         "VLLM_TARGET_DEVICE": "cpu",
+        "TORCHDYNAMO_DISABLE": "1",  # Even in eager mode, the sampler would spend a minute compiling.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": str(threads),
         "VLLM_SERVER_DEV_MODE": "1",  # For the endpoints that reset caches.
@@ -153,7 +154,7 @@ class Server:
             *("--kv-cache-memory-bytes", str(256 << 20), "--gpu-memory-utilization", "0.05"),
             *("--block-size", str(PAGE_TOKENS), "--enable-prompt-tokens-details", "--skip-tokenizer-init"),
             *(("--kv-transfer-config", json.dumps(transfer_config)) if transfer_config else ()),
-            *flags,
+            *("--worker-extension-cls", "worker_extension.Extension", *flags),
         ]
         variables = environment(threads) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0" if in_process else "1"}
         with self._log.open("w") as log:

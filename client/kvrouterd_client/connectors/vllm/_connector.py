@@ -18,7 +18,12 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.request import RequestStatus
 
 from kvrouterd_client.connectors._core import Statistics
-from kvrouterd_client.connectors.vllm._layout import describe_groups, layer_specs, namespace_of
+from kvrouterd_client.connectors.vllm._layout import (
+    describe_groups,
+    drops_last_page,
+    layer_specs,
+    namespace_of,
+)
 from kvrouterd_client.connectors.vllm._messages import GroupShape, Report, Step
 from kvrouterd_client.connectors.vllm._metrics import Counts, PrometheusCounters, log_through_vllm
 from kvrouterd_client.connectors.vllm._options import Options
@@ -78,10 +83,6 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
         return not self._options.settings.layerwise
 
     @classmethod
-    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
-        return False
-
-    @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         return bool(extra_config.get("layerwise"))
 
@@ -114,11 +115,7 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         if not all(isinstance(each, _Shapes) for each in metadata.values()):
             return
-        config, manager, speculation = (
-            self._vllm_config,
-            self._kv_cache_manager,
-            self._vllm_config.speculative_config,
-        )
+        config, manager = self._vllm_config, self._kv_cache_manager
         shapes = [shape for (_, rank), each in sorted(metadata.items()) if not rank for shape in each.shapes]
         if not shapes:
             raise ValueError("kvrouterd cannot serve this model: vLLM caches no prefixes of it")
@@ -128,7 +125,7 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
             self._options,
             namespace,
             shapes,
-            Paging(manager, shapes, hash_tokens, bool(speculation and speculation.use_eagle_block_drop())),
+            Paging(manager, shapes, hash_tokens, drops_last_page(config)),
             manager.block_pool,
             self._statistics,
             workers=len(metadata),

@@ -69,6 +69,12 @@ def _without_incidentals(value: Any) -> Any:
     }
 
 
+def drops_last_page(config: Any) -> bool:
+    """A drafter's KV may depend on the next token. 0.35 hashes that token, and 0.33 recomputes the page."""
+    speculation = config.speculative_config
+    return hasattr(speculation, "use_eagle_block_drop") and bool(speculation.use_eagle_block_drop())
+
+
 def layer_specs(group: Any) -> Mapping[str, Any]:
     # 0.35 keeps them on the group. 0.33 has one spec for a group, which holds the others if they differ.
     holder = getattr(group, "kv_cache_spec", group)

@@ -210,15 +210,18 @@ class Scheduler:
         return caches
 
     def _may_load(self, state: _State) -> bool:
-        return self._loads and not state.load_failed and not state.request.skip_reading_prefix_cache
+        # 0.35 renamed it.
+        request = state.request
+        skips = getattr(request, "skip_reading_prefix_cache", None) or getattr(
+            request, "skip_reading_external_kv", None
+        )
+        return self._loads and not state.load_failed and not skips
 
     def _accept_ticket(self, request: Any, params: Mapping[str, Any]) -> Ticket | None:
         try:
             ticket = Ticket.parse(params)
-            if not ticket.fits(request, self._paging.hash_tokens) or not self._paging.can_end_at(
-                ticket.tokens
-            ):
-                raise ValueError("it was made for another prompt, or with other block hashes")
+            if not ticket.fits(request) or not self._paging.can_end_at(ticket.tokens):
+                raise ValueError("it was made for another prompt or page size")
         except ValueError as error:
             log.warning("kvrouterd ignores the handoff of request %s: %s", request.request_id, error)
             self._statistics.count("take_invalid")
@@ -276,7 +279,7 @@ class Scheduler:
         if 0 < state.to_offer_tokens <= computed_tokens:
             tokens, state.to_offer_tokens = state.to_offer_tokens, 0
             if paging.has_prefix(request, tokens):
-                state.offered = Ticket.issue(request, tokens, paging.hash_tokens)
+                state.offered = Ticket.issue(request, tokens)
                 self._pin(Job(paging.to_hand_off(request, 0, tokens), state.offered.id))
         # Only verified tokens have hashes, so no speculative token is ever saved.
         end = min(computed_tokens // paging.hash_tokens, len(request.block_hashes)) * paging.hash_tokens

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 _FIELD, _VERSION = "kvrouterd_handoff", 1
 _ID = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}")
 
@@ -19,8 +21,8 @@ class Ticket:
     tokens: int
 
     @classmethod
-    def issue(cls, request: Any, tokens: int, hash_tokens: int) -> "Ticket":
-        return cls(f"{_digest(request, tokens, hash_tokens)}-{secrets.token_hex(16)}", tokens)
+    def issue(cls, request: Any, tokens: int) -> "Ticket":
+        return cls(f"{_digest(request, tokens)}-{secrets.token_hex(16)}", tokens)
 
     @classmethod
     def parse(cls, params: Mapping[str, Any]) -> "Ticket":
@@ -32,10 +34,8 @@ class Ticket:
             raise ValueError(f"{_FIELD!r} is not as the prefill engine returned it")
         return cls(name, tokens)
 
-    def fits(self, request: Any, hash_tokens: int) -> bool:
-        return self.tokens < request.num_prompt_tokens and self.id.startswith(
-            _digest(request, self.tokens, hash_tokens)
-        )
+    def fits(self, request: Any) -> bool:
+        return self.tokens < request.num_prompt_tokens and self.id.startswith(_digest(request, self.tokens))
 
     def to_params(self) -> dict[str, Any]:
         return {
@@ -45,15 +45,13 @@ class Ticket:
         }
 
 
-def _digest(request: Any, tokens: int, hash_tokens: int) -> str:
-    """vLLM's hash of the full blocks, and for the rest, all that such a hash would cover."""
-    blocks, lora = tokens // hash_tokens, request.lora_request
+def _digest(request: Any, tokens: int) -> str:
+    """All that a block hash would cover. vLLM has none for a partial block."""
+    lora = request.lora_request
     facts = (
-        request.block_hashes[blocks - 1 : blocks] if blocks else [],
-        list(request.all_token_ids[blocks * hash_tokens : tokens]),
-        tokens,
         request.cache_salt,
         lora and (lora.lora_name, lora.lora_path),
         [(item.identifier, item.mm_position.offset) for item in request.mm_features or ()],
     )
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    token_ids = np.asarray(request.all_token_ids[:tokens], "<i8")
+    return hashlib.sha256(f"{facts}{tokens}:".encode() + token_ids.tobytes()).hexdigest()[:32]

@@ -228,6 +228,7 @@ def _namespace(settings: Settings, config: Any) -> Namespace:
     if engine := _engine_config():
         namespace = namespace_of(settings, engine).with_format(backend=engine.attention_config.backend)
     else:
+        log.warning("kvrouterd cannot see vLLM's configuration: `revision` must name all that decides the KV")
         namespace = Namespace.of(settings, config.model.name).with_format(**engine_format())
     parallel = config.parallel
     is_portable = config.canonical_layout and parallel.is_parallelism_agnostic
