@@ -3,7 +3,7 @@ BIN := .venv/bin
 GENERATED := client/kvrouterd_client/_proto
 GENERATOR := .tools/protoc/bin/python
 
-.PHONY: install demo test test-packaging test-engines test-deploy lint proto references redis-server
+.PHONY: install demo test test-packaging test-engines test-deploy test-slow test-gpu lint proto references redis-server
 
 install: .venv/.installed
 
@@ -36,6 +36,16 @@ redis-server:
 
 test-packaging: install
 	$(BIN)/pytest -m packaging
+
+test-slow: install .tools/grpcurl/bin/grpcurl
+	PATH="$$PATH:$(CURDIR)/.tools/grpcurl/bin" $(BIN)/pytest -m slow
+
+.tools/grpcurl/bin/grpcurl:
+	command -v grpcurl >/dev/null || micromamba create -q -y -p $(CURDIR)/.tools/grpcurl -c conda-forge grpcurl
+
+test-gpu: install
+	$(BIN)/pytest -m gpu -rs
+	$(BIN)/python benchmarks/tiers.py gpu
 
 test-engines: install
 	scripts/test_engines.sh

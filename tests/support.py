@@ -10,8 +10,10 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+from click.testing import CliRunner
 
 from kvrouterd.cli.cluster import wait_until
+from kvrouterd.cli.main import cli
 from kvrouterd.transport.ucx import Transport
 from kvrouterd_client import page_hashes
 from kvrouterd_client._pool import HEADER_BYTES
@@ -163,3 +165,19 @@ class RawSession(Stream):
         while not any(event.id == operation for event in self._events):
             self._events += self.receive().events
         return self._events.pop([event.id for event in self._events].index(operation))
+
+
+def restart(daemon, *flags, signal_number=signal.SIGKILL):
+    """Later flags override the daemon's own, for this run."""
+    daemon.process.send_signal(signal_number)
+    daemon.process.wait()
+    daemon.start(*flags)
+    daemon.wait_ready()
+
+
+def pool_pages(node, tier):
+    return node.metric("kvrouterd_pool_pages", tier=tier)
+
+
+def command(*arguments, stdin=None):
+    return CliRunner().invoke(cli, list(map(str, arguments)), input=stdin)

@@ -50,9 +50,9 @@ def hint_json(hint: Any) -> str:
         return "not JSON"
 
 
-def seconds(name: str, value: Any) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) <= MAX_TIMEOUT_S:
-        raise ValueError(f"{name} must be between 0 and {MAX_TIMEOUT_S} seconds, not {value!r}")
+def seconds(name: str, value: Any, maximum: int = MAX_TIMEOUT_S) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= maximum:
+        raise ValueError(f"{name} must be between 0 and {maximum} seconds, not {value!r}")
     return float(value)
 
 

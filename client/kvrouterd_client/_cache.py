@@ -1,5 +1,6 @@
 """An engine's registered tensors, and the operations on them."""
 
+import math
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -8,18 +9,21 @@ from weakref import WeakValueDictionary
 from kvrouterd_client._arguments import check_slots, hint_json, integer, integers, seconds, text
 from kvrouterd_client._capacity import Footprint, footprint
 from kvrouterd_client._claiming import Claiming
+from kvrouterd_client._control import Controlling
 from kvrouterd_client._delivery import LoadOptions
 from kvrouterd_client._handoff import Offering, Taking, Withdrawing
 from kvrouterd_client._loading import Loading
 from kvrouterd_client._looking import Looking
 from kvrouterd_client._operation import Operation, Outcome, Scope
+from kvrouterd_client._proto import control_pb2
 from kvrouterd_client._record import MAX_METADATA_BYTES, Record
-from kvrouterd_client._results import LookupResult, Result, Status, TakeResult
+from kvrouterd_client._results import ControlResult, LookupResult, Result, Status, TakeResult
 from kvrouterd_client._storing import Storing
 from kvrouterd_client._transfer import Claim, Load, Store, Transfer
-from kvrouterd_client._wire import MAX_REQUEST_PAGES, Integers, check_hashes
+from kvrouterd_client._wire import MAX_PIN_S, MAX_REQUEST_PAGES, Integers, check_hashes, join_hashes
 
 DEFAULT_TIMEOUT_S = 5.0
+CONTROL_TIMEOUT_S = 60.0
 
 
 class Cache:
@@ -80,14 +84,14 @@ class Cache:
     ) -> Load:
         """Fills the slots from this node and its peers. Slots past the result's `pages` are undefined.
 
-        `keep` says whether fetched pages stay on this node; with None, they stay if that evicts nothing.
+        `keep` says whether fetched pages stay here; with None, only if they displace nothing better.
         `layerwise` delivers the first layers of every page first, for `Load.wait_layer`.
         """
         if keep not in (None, True, False):
             raise ValueError(f"keep must be True, False or None, not {keep!r}")
         hashes, keep = check_hashes(hashes), None if keep is None else bool(keep)
         slots = self._slots(slots, len(hashes) * self._layout.page_tokens, written=True)
-        options = LoadOptions(keep, bool(layerwise), hint_json(hint), linger=keep is None)
+        options = LoadOptions(keep, bool(layerwise), hint_json(hint), linger=keep is None, direct=not keep)
         return Load(Loading(self._scope, seconds("timeout", timeout), hashes, slots, options))
 
     def claim(
@@ -185,6 +189,52 @@ class Cache:
                 operation.stop(Status.CANCELLED, "withdrawn")
         return Transfer(withdrawing)
 
+    def prefetch(
+        self, hashes: Sequence[bytes], timeout: float = CONTROL_TIMEOUT_S, *, hint: Any = None
+    ) -> Transfer[ControlResult]:
+        """Brings this rank's pages into the node's memory, from peers or its disk."""
+        return self._control(
+            "Prefetch", control_pb2.PrefetchRequest(pages=self._pages(hashes, hint)), timeout
+        )
+
+    def pin(
+        self, hashes: Sequence[bytes], ttl: float, timeout: float = CONTROL_TIMEOUT_S
+    ) -> Transfer[ControlResult]:
+        """`prefetch`, and keeps the pages in memory for `ttl` seconds, whatever becomes of this client."""
+        if not seconds("ttl", ttl, MAX_PIN_S):
+            raise ValueError("ttl must be more than 0 seconds")
+        request = control_pb2.PinRequest(pages=self._pages(hashes), ttl_ms=math.ceil(1000 * ttl))
+        return self._control("Pin", request, timeout)
+
+    def unpin(self, hashes: Sequence[bytes], timeout: float = DEFAULT_TIMEOUT_S) -> Transfer[ControlResult]:
+        return self._control("Unpin", control_pb2.UnpinRequest(pages=self._pages(hashes)), timeout)
+
+    def replicate(
+        self, hashes: Sequence[bytes], nodes: int, timeout: float = CONTROL_TIMEOUT_S
+    ) -> Transfer[ControlResult]:
+        """Has other nodes prefetch the pages, until `nodes` hold them."""
+        request = control_pb2.ReplicateRequest(
+            pages=self._pages(hashes), nodes=integer("nodes", nodes, minimum=1)
+        )
+        return self._control("Replicate", request, timeout)
+
+    def _pages(self, hashes: Sequence[bytes], hint: Any = None) -> control_pb2.Pages:
+        shelves = [spec.to_message() for spec in self._layout.specs]
+        return control_pb2.Pages(
+            hashes=join_hashes(check_hashes(hashes)), shelves=shelves, hint_json=hint_json(hint)
+        )
+
+    def _control(self, method: str, request: Any, timeout: float) -> Transfer[ControlResult]:
+        return Transfer(Controlling(self._scope, seconds("timeout", timeout), method, request))
+
+    def _by_group(self, slots: Any) -> Any:
+        if not self._slots_by_group:
+            return [slots]
+        is_list = isinstance(slots, Sequence) or bool(getattr(slots, "ndim", 0))
+        if not is_list or len(slots) != len(self._layout.groups):
+            raise ValueError(f"slots must have one list for each of the {len(self._layout.groups)} groups")
+        return slots
+
     def _hand_off(self, request_id: str, operation: Operation[Outcome]) -> Transfer[Outcome]:
         transfer = Transfer(operation)
         self._handoffs[request_id, type(operation)] = operation
@@ -194,12 +244,7 @@ class Cache:
         layout, pages = self._layout, self._layout.pages_in(tokens)
         if pages > MAX_REQUEST_PAGES:
             raise ValueError(f"{pages} pages exceed the limit of {MAX_REQUEST_PAGES} for one request")
-        if not self._slots_by_group:
-            slots = [slots]
-        elif not (isinstance(slots, Sequence) or bool(getattr(slots, "ndim", 0))) or len(slots) != len(
-            layout.groups
-        ):
-            raise ValueError(f"slots must have one list for each of the {len(layout.groups)} groups")
+        slots = self._by_group(slots)
         checked = []
         for index, (group, first_page) in enumerate(
             zip(layout.groups, layout.first_pages(tokens, skipped), strict=True)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from kvrouterd_client._arguments import check_layer
-from kvrouterd_client._delivery import Delivery, LoadOptions
+from kvrouterd_client._delivery import Delivery, LoadOptions, chunk_pages
 from kvrouterd_client._loading import Loading
 from kvrouterd_client._operation import Scope
 from kvrouterd_client._results import Result, Status
-from kvrouterd_client._wire import unpack_integers
 
 
 class Claiming(Loading):
@@ -43,9 +42,9 @@ class Claiming(Loading):
             raise ValueError("these pages were stored at another tensor-parallel size, so load them instead")
         index = page - leg.first_page
         chunk = chunks[bisect_right(chunks, index, key=lambda each: each.first_page) - 1]
-        offset = int(unpack_integers(chunk.offsets)[index - chunk.first_page])
-        memory = self._pool.pages[offset : offset + leg.spec.page_bytes]
-        return leg.group.layer_in(memory[None], layer, index=0)
+        rows_at, offsets = chunk_pages(self._pools, chunk, page_bytes := leg.spec.page_bytes)
+        rows = rows_at(int(offsets[index - chunk.first_page]), 1, page_bytes, page_bytes)
+        return leg.group.layer_in(rows if self._pools else rows.copy(), layer, index=0)
 
     def release(self) -> bool:
         self.stop(Status.CANCELLED, "released by the caller")
@@ -60,7 +59,8 @@ class Claiming(Loading):
         self._connection.deadlines.discard(self._lapse)
         chunks = [chunk for delivery in self._each for chunk in delivery.chunks]
         intact = not chunks or (
-            not self.session.failure and all(chunk.generation == self._pool.generation for chunk in chunks)
+            not self.session.failure
+            and all(not self._pools or chunk.generation == self._pools.generation for chunk in chunks)
         )
         for delivery in self._each:
             delivery.let_go()
@@ -72,6 +72,6 @@ class Claiming(Loading):
     def _conclude(self, status: Status, detail: str) -> Result:
         result = super()._conclude(status, detail)
         if any(delivery.chunks for delivery in self._each):
-            self._pool = self.session.pool
+            self._pools = self.session.pools
             self._connection.deadlines.add(time.monotonic() + self._options.hold_s, self._lapse)
         return result

@@ -1,25 +1,29 @@
 """An engine's connection to its node."""
 
-import os
 import threading
 import time
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from kvrouterd_client._arguments import integer, text
-from kvrouterd_client._cache import Cache
+from kvrouterd_client._allocation import Allocation, allocate
+from kvrouterd_client._arguments import integer, seconds, text
+from kvrouterd_client._cache import CONTROL_TIMEOUT_S, DEFAULT_TIMEOUT_S, Cache
 from kvrouterd_client._connection import Connection
+from kvrouterd_client._control import result_of, start_call
+from kvrouterd_client._credentials import Credentials
+from kvrouterd_client._endpoint import Endpoint
 from kvrouterd_client._group import Group
 from kvrouterd_client._layout import Layout
 from kvrouterd_client._operation import Scope
+from kvrouterd_client._proto import control_pb2
+from kvrouterd_client._results import ControlResult
 from kvrouterd_client._wire import DOMAINS, MAX_SHARDS
 
 DEFAULT_STATE_DIR = "/dev/shm/kvrouterd"
 SOCKET_NAME = "node.sock"
 
-_MAX_SOCKET_PATH_BYTES = 107
 # `register` waits this long for the pool to be mapped, so that the first transfer runs at full speed.
 _SETTLE_S = 1.0
 
@@ -27,8 +31,14 @@ _SETTLE_S = 1.0
 class Client:
     """Thread-safe. It works whether or not the node is up, and reconnects by itself."""
 
-    def __init__(self, address: str = f"unix:{DEFAULT_STATE_DIR}/{SOCKET_NAME}") -> None:
-        self._connection = Connection(_socket_path(address))
+    def __init__(
+        self,
+        address: str = f"unix:{DEFAULT_STATE_DIR}/{SOCKET_NAME}",
+        *,
+        credentials: Credentials | None = None,
+    ) -> None:
+        """`address` is the node's socket, or else its `--client-listen`, which may need `credentials`."""
+        self._connection = Connection(Endpoint(address, credentials))
         self._settled_once = False
         weakref.finalize(self, self._connection.close)
 
@@ -52,28 +62,42 @@ class Client:
         `shard` is this rank's (index, count). `domain` is "draft" for a speculative decoder's cache.
         `kv_format` names whatever else decides the bytes and does not show in the tensors' shapes.
         """
-        if not text("model", model):
-            raise ValueError("model must not be empty")
-        if domain not in DOMAINS:
-            raise ValueError(f"domain must be one of {DOMAINS}, not {domain!r}")
-        if (layers is None) == (groups is None):
-            raise ValueError("give either layers or groups")
-        names = {"model": model, "tenant": text("tenant", tenant), "domain": domain}
-        if text("kv_format", kv_format):
-            names["kv_format"] = kv_format
-        layout = Layout(
-            [Group(layers)] if layers is not None else groups or (),
-            names,
-            integer("page_tokens", page_tokens, minimum=1),
-            *_check_shard(shard),
+        names = _names(model, tenant, domain, kv_format)
+        return Cache(self._scope(names, page_tokens, shard, _groups(layers, groups)), groups is not None)
+
+    def allocate(
+        self,
+        *,
+        model: str,
+        page_tokens: int,
+        layers: Sequence[Any] | None = None,
+        groups: Sequence[Group] | None = None,
+        tenant: str = "",
+        shard: tuple[int, int] = (0, 1),
+        domain: str = "target",
+        kv_format: str = "",
+        device: Any = None,
+        timeout: float = DEFAULT_TIMEOUT_S,
+    ) -> Allocation:
+        """`register`, with tensors that the node provides: in its host pool, or in its pool on `device`.
+
+        The tensors that are given are only templates for shape and dtype, and may be on torch's meta device.
+        """
+        register = partial(self._scope, _names(model, tenant, domain, kv_format), page_tokens, shard)
+        return allocate(
+            _groups(layers, groups), device, seconds("timeout", timeout), register, groups is not None
         )
-        session = self._connection.session()
-        for spec in layout.specs:
-            session.shelf(spec)
-        if not self._settled_once:
-            session.settled.wait(_SETTLE_S)
-            self._settled_once = True
-        return Cache(Scope(self, self._connection, layout), slots_by_group=groups is not None)
+
+    def clear(self, model: str, *, tenant: str = "", timeout: float = DEFAULT_TIMEOUT_S) -> ControlResult:
+        """Drops a model's pages on every node. It blocks, and names the nodes that it could not reach."""
+        names = _names(model, tenant, DOMAINS[0], "")
+        return self._control("Clear", control_pb2.ClearRequest(model=names["model"], tenant=tenant), timeout)
+
+    def drain(self, *, max_bytes: int | None = None, timeout: float = CONTROL_TIMEOUT_S) -> ControlResult:
+        """Hands the node's hottest pages to its peers, before maintenance. It blocks."""
+        if max_bytes is not None and not (isinstance(max_bytes, int) and 0 < max_bytes < 1 << 63):
+            raise ValueError(f"max_bytes must be a positive integer or None, not {max_bytes!r}")
+        return self._control("Drain", control_pb2.DrainRequest(max_bytes=max_bytes or 0), timeout)
 
     def report_load(self, requests: int) -> None:
         """Tells the routers how many requests the engine is busy with. It does not block."""
@@ -96,15 +120,36 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _scope(self, names: dict[str, str], page_tokens: int, shard: Any, groups: Sequence[Group]) -> Scope:
+        layout = Layout(groups, names, integer("page_tokens", page_tokens, minimum=1), *_check_shard(shard))
+        session = self._connection.session()
+        for spec in layout.specs:
+            session.shelf(spec)
+        if not self._settled_once:
+            session.settled.wait(_SETTLE_S)
+            self._settled_once = True
+        for group in layout.groups:
+            session.pool_number(group.device)  # Maps and pins now, not in the first transfer.
+        return Scope(self, self._connection, layout)
 
-def _socket_path(address: str) -> Path:
-    scheme, _, path = text("address", address).partition(":")
-    if scheme != "unix" or not path.strip("/") or "\0" in path:
-        raise ValueError(f"address {address!r} must name the node's socket, as in unix:/path/{SOCKET_NAME}")
-    absolute = Path(path.removeprefix("//")).absolute()
-    if len(os.fsencode(absolute)) > _MAX_SOCKET_PATH_BYTES:
-        raise ValueError(f"socket path {absolute} is longer than the limit of {_MAX_SOCKET_PATH_BYTES} bytes")
-    return absolute
+    def _control(self, method: str, request: Any, timeout: float) -> ControlResult:
+        session = self._connection.session()
+        return result_of(session, start_call(session, method, request, seconds("timeout", timeout)))
+
+
+def _names(model: str, tenant: str, domain: str, kv_format: str) -> dict[str, str]:
+    if not text("model", model):
+        raise ValueError("model must not be empty")
+    if domain not in DOMAINS:
+        raise ValueError(f"domain must be one of {DOMAINS}, not {domain!r}")
+    names = {"model": model, "tenant": text("tenant", tenant), "domain": domain}
+    return {**names, "kv_format": kv_format} if text("kv_format", kv_format) else names
+
+
+def _groups(layers: Sequence[Any] | None, groups: Sequence[Group] | None) -> Sequence[Group]:
+    if (layers is None) == (groups is None):
+        raise ValueError("give either layers or groups")
+    return [Group(layers)] if layers is not None else groups or ()
 
 
 def _check_shard(shard: Any) -> tuple[int, int]:

@@ -5,9 +5,9 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from kvrouterd_client._deadlines import Deadlines
+from kvrouterd_client._endpoint import Endpoint
 from kvrouterd_client._results import Status
 from kvrouterd_client._session import Session
 
@@ -17,17 +17,17 @@ log = logging.getLogger("kvrouterd_client")
 class Connection:
     """Reconnects when an operation needs it to, so a client whose node is down costs nothing while idle."""
 
-    def __init__(self, socket_path: Path) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         self.deadlines = Deadlines()
         # Stores copy here, so that a large one does not hold up the session's loads.
         # It is no executor, because those refuse work once the main thread has returned.
         self.copies: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._copy, name="kvrouterd-store", daemon=True).start()
-        self._socket_path = socket_path
+        self._endpoint = endpoint
         self._process_id = os.getpid()
         self._lock = threading.RLock()
         self._closed = self._warned = False
-        self._session = Session(socket_path, self._log_change)
+        self._session = Session(endpoint, self._log_change)
 
     @property
     def latest_session(self) -> Session:
@@ -38,7 +38,7 @@ class Connection:
             raise ValueError("this client was made before a fork: make a new one in the child process")
         with self._lock:
             if self._session.failure and not self._closed:
-                self._session = Session(self._socket_path, self._log_change)
+                self._session = Session(self._endpoint, self._log_change)
             return self._session
 
     def close(self) -> Session:
@@ -60,5 +60,5 @@ class Connection:
         if failure and not self._warned:
             log.warning("the KV cache will miss until its node is back: %s", failure)
         elif not failure and self._warned:
-            log.warning("node unix:%s is back", self._socket_path)
+            log.warning("node %s is back", self._endpoint)
         self._warned = failure is not None

@@ -1,7 +1,7 @@
 """Copies between pool pages and an engine's slots, one band of a run of pages at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,12 +10,18 @@ from numpy.lib.stride_tricks import as_strided
 
 from kvrouterd_client._devices import DeviceStreams
 from kvrouterd_client._group import GroupLayout
-from kvrouterd_client._wire import Bytes, Integers, runs
+from kvrouterd_client._identity import band_digests
+from kvrouterd_client._wire import POOL_SHIFT, Bytes, Digests, Flags, Integers, runs
 
 # Bytes that are checksummed and copied together, so that the second pass finds them in cache.
 _STEP_BYTES = 1 << 20
+# On a device, each step costs kernel launches.
+_DEVICE_STEP_BYTES = 16 << 20
 # From this size on, one plain copy a page beats numpy's gather, which goes through a temporary.
 _PLAIN_COPY_BYTES = 16 << 10
+
+# Views (offset, rows, bytes in each, bytes from one to the next).
+RowsAt = Callable[[int, int, int, int], Any]
 
 
 class Heads(NamedTuple):
@@ -44,6 +50,14 @@ class _Span:
         )
         return words if self.heads is None else words[:, :, self.heads]
 
+    def in_device_pages(self, rows: Any) -> Any:
+        # Copied first, since torch views bytes as words only where they are aligned.
+        packed = rows.new_empty((len(rows), self.end_byte - self.start_byte)).copy_(
+            rows[:, self.start_byte : self.end_byte]
+        )
+        words = packed.view(self.tensor.dtype).reshape(len(rows), *self.stored_shape)
+        return words if self.heads is None else words[:, :, self.heads]
+
 
 class CopyPlan:
     """Between one shelf and one group's tensors, whatever their strides, devices and share of the heads."""
@@ -56,7 +70,14 @@ class CopyPlan:
             for band in group.bands
         ]
 
-    def scatter(self, band: int, rows: Bytes, slots: Integers) -> None:
+    def scatter(self, band: int, rows: Any, slots: Integers, is_pinned: bool = False) -> None:
+        """It is complete after `streams.finish`. Until then, pinned or device rows must not change."""
+        if self._device_can_reach(rows, is_pinned):
+            with self.streams.on(device := self._group.device):
+                rows, places = self.streams.upload(rows, device), self.streams.index(slots, device)
+                for span in self._spans[band]:
+                    span.tensor.index_copy_(0, places, span.in_device_pages(rows))
+            return
         index = _as_slice(slots)
         for span in self._spans[band]:
             if isinstance(span.tensor, np.ndarray):
@@ -64,7 +85,13 @@ class CopyPlan:
             else:
                 self.streams.scatter(span.tensor, slots, span.in_pages(rows))
 
-    def gather(self, band: int, rows: Bytes, slots: Integers) -> None:
+    def gather(self, band: int, rows: Any, slots: Integers, is_pinned: bool = False) -> None:
+        if self._device_can_reach(rows, is_pinned):
+            with self.streams.on(device := self._group.device):
+                places = self.streams.index(slots, device)
+                self.streams.pack([span.tensor.index_select(0, places) for span in self._spans[band]], rows)
+            self.streams.finish()
+            return
         index = _as_slice(slots)
         for span in self._spans[band]:
             pages = span.in_pages(rows)
@@ -76,17 +103,27 @@ class CopyPlan:
             else:
                 pages[...] = span.tensor[slots if index is None else index]
 
+    def _device_can_reach(self, rows: Any, is_pinned: bool) -> bool:
+        return not isinstance(rows, np.ndarray) or (is_pinned and self._group.device is not None)
 
-def steps(pool: Bytes, offsets: Integers, row_bytes: int, bands: int) -> Iterator[tuple[int, int, Bytes]]:
-    """Cuts pages into (start, stop, rows): evenly spaced in the pool, and few enough to stay in cache."""
-    most_pages = max(1, _STEP_BYTES * bands // row_bytes)
+
+def steps(rows_at: RowsAt, offsets: Integers, row_bytes: int, bands: int) -> Iterator[tuple[int, int, Any]]:
+    """Cuts pages into (start, stop, rows): evenly spaced in one pool, and few enough to stay in cache."""
     # Single bands of whole pages lie further apart than their size.
     spacing = max(row_bytes, int(np.abs(np.diff(offsets)).min())) if len(offsets) > 1 else row_bytes
+    spacing = spacing if spacing < 1 << POOL_SHIFT - 1 else row_bytes
     for run_start, run_stop in runs(offsets, spacing):
+        step_bytes = _DEVICE_STEP_BYTES if offsets[run_start] >> POOL_SHIFT else _STEP_BYTES
+        most_pages = max(1, step_bytes * bands // row_bytes)
         for start in range(run_start, run_stop, most_pages):
             pages = min(most_pages, run_stop - start)
-            rows: Bytes = np.ndarray((pages, row_bytes), np.uint8, pool, int(offsets[start]), (spacing, 1))
-            yield start, start + pages, rows
+            yield start, start + pages, rows_at(int(offsets[start]), pages, row_bytes, spacing)
+
+
+def intact(rows: Any, digests: Digests) -> Flags:
+    """Which rows have the digests that they should."""
+    matches: Flags = np.array(band_digests(rows), np.uint64) == digests
+    return matches
 
 
 def _as_slice(slots: Integers) -> slice | None:

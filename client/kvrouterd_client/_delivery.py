@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from kvrouterd_client._copying import steps
+import numpy as np
+
+from kvrouterd_client._copying import RowsAt, steps
 from kvrouterd_client._identity import band_digests
 from kvrouterd_client._layout import Leg
+from kvrouterd_client._mapping import MappedPools, rows_in
 from kvrouterd_client._operation import Operation
-from kvrouterd_client._proto import engine_pb2
+from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._results import WIRE_STATUS, Status, status_from_wire
-from kvrouterd_client._wire import join_hashes, unpack_digests, unpack_integers
+from kvrouterd_client._wire import Integers, join_hashes, unpack_digests, unpack_integers
 
 # Each corrupt page, or lapsed claim, costs one. The next attempt asks another source.
 _MAX_ATTEMPTS = 4
@@ -26,6 +30,18 @@ class LoadOptions:
     linger: bool = False
     # If not 0, the pages are checked where they lie, and stay claimed for this long.
     hold_s: float = 0.0
+    # Whether the node may write the slots itself, where it allocated them.
+    direct: bool = False
+
+
+def chunk_pages(
+    pools: MappedPools | None, chunk: engine_pb2.Chunk, row_bytes: int
+) -> tuple[RowsAt, Integers]:
+    """How to view a chunk's pages, and their offsets: in the pools, or else in the chunk itself."""
+    offsets = unpack_integers(chunk.offsets)
+    if pools:
+        return pools.rows, offsets
+    return partial(rows_in, np.frombuffer(chunk.data, np.uint8)), row_bytes * np.arange(len(offsets))
 
 
 class Delivery:
@@ -47,6 +63,10 @@ class Delivery:
         self._bad_copies: list[tuple[int, int]] = []
         self._corrupt_page: int | None = None
 
+    @property
+    def is_direct(self) -> bool:
+        return self._options.direct and self.leg.extent is not None
+
     def ask(self) -> None:
         load, options = self._load, self._options
         self._attempts += 1
@@ -59,12 +79,15 @@ class Delivery:
             linger=options.linger and self.leg.spec.shard.ranks < load.layout.ranks,
             hint_json=options.hint_json,
             hold_ms=math.ceil(1000 * options.hold_s),
+            pool=load.session.pool_number(self.leg.group.device),
             avoid=[
                 engine_pb2.Copy(source=source, page=page - self._first_page)
                 for source, page in self._bad_copies
                 if page >= self._first_page
             ],
         )
+        if self.is_direct and self.leg.extent:
+            request.slots.CopyFrom(load.session.slots(self.leg.extent, self.leg.slots[self._first_page :]))
         if options.keep is not None:
             request.keep = options.keep
         self._operation_id = load.listen(self._on_event)
@@ -95,7 +118,10 @@ class Delivery:
     def _on_event(self, event: engine_pb2.Event) -> None:
         if self.outcome:
             return
-        if event.HasField("end"):
+        if event.end.status == common_pb2.STATUS_CORRUPT:  # Found by the node, as it streamed the page.
+            self._corrupt_page = self._first_page + event.end.pages
+            self._try_again(Status.CORRUPT, "")
+        elif event.HasField("end"):
             self.finish(status_from_wire(event.end.status), event.end.detail)
         else:
             self._on_chunk(event.chunk)
@@ -114,7 +140,7 @@ class Delivery:
                 intact_stop = start + self._copy(chunk, start - first_page, start, stop)
             finally:
                 self.leg.plan.streams.finish()
-            if session.pool.generation != chunk.generation:
+            if session.pools and not chunk.in_place and session.pools.generation != chunk.generation:
                 return self._try_again(Status.UNAVAILABLE, "the node took its pages back during the copy")
             self.valid_pages[band : band + chunk.bands] = [intact_stop] * chunk.bands
             if intact_stop < stop:
@@ -128,13 +154,13 @@ class Delivery:
             if stop == limit:
                 self.settled_bands = band + chunk.bands
                 self._on_progress()
-        if self._operation_id and not self._options.hold_s:
+        if self._operation_id and session.pools and not self._options.hold_s:
             session.send(self._operation_id, release=engine_pb2.Release())
         return None
 
     def _copy(self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int) -> int:
         """Copies the leg's pages from `start` to `stop`, and returns how many leading ones were intact."""
-        leg, pool, band_starts = self.leg, self._load.session.pool, self.leg.spec.band_starts
+        leg, session, band_starts = self.leg, self._load.session, self.leg.spec.band_starts
         bands = range(chunk.first_band, chunk.first_band + chunk.bands)
         taken = slice(skipped_pages, skipped_pages + stop - start)
         checksums = unpack_digests(chunk.checksums).reshape(-1, chunk.bands)[taken]
@@ -142,18 +168,24 @@ class Delivery:
         digests_by_band = (checksums ^ masks).T.tolist()
         slots, intact_pages, origin = leg.slots[start:stop], stop - start, band_starts[bands.start]
         row_bytes = band_starts[bands.stop] - origin
-        for first, last, pages in steps(
-            pool.pages, unpack_integers(chunk.offsets)[taken], row_bytes, chunk.bands
-        ):
+        rows_at, offsets = chunk_pages(session.pools, chunk, row_bytes)
+        is_copied, is_pinned = (
+            not (self._options.hold_s or chunk.in_place),
+            bool(session.pools and session.pools.is_pinned),
+        )
+        for first, last, pages in steps(rows_at, offsets[taken], row_bytes, chunk.bands):
             for band, expected in zip(bands, digests_by_band, strict=True):
                 rows = pages[: last - first, band_starts[band] - origin : band_starts[band + 1] - origin]
-                if pool.verify_checksums and (found := band_digests(rows)) != expected[first:last]:
+                if (
+                    session.verify_checksums
+                    and (found := band_digests(leg.plan.streams.readable(rows))) != expected[first:last]
+                ):
                     intact_pages = last = next(
                         page for page in range(first, last) if found[page - first] != expected[page]
                     )
                     rows = rows[: last - first]
-                if last > first and not self._options.hold_s:
-                    leg.plan.scatter(band, rows, slots[first:last])
+                if last > first and is_copied:
+                    leg.plan.scatter(band, rows, slots[first:last], is_pinned)
             if intact_pages == last:
                 break
         return intact_pages
@@ -162,7 +194,8 @@ class Delivery:
         self._close_attempt(status)
         if self._options.hold_s:  # Its claims went with the attempt.
             self.valid_pages, self.settled_bands, self.chunks = [0] * len(self.valid_pages), 0, []
-        if self._attempts < _MAX_ATTEMPTS:
+        # A new attempt writes every band again, and the engine may be reading the early ones in place.
+        if self._attempts < _MAX_ATTEMPTS and not (self.is_direct and self._options.layerwise):
             self.ask()
         else:
             self.finish(

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import accumulate, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from kvrouterd_client._proto import common_pb2, engine_pb2
-from kvrouterd_client._wire import MAX_BANDS, MAX_IDENTITY_BYTES, MAX_SHARDS, Bytes, Digests, Flags
+from kvrouterd_client._wire import MAX_BANDS, MAX_IDENTITY_BYTES, MAX_SHARDS, Digests, Flags
 
 # Engines publish only 64 bits of each block hash. A namespace with this field holds such hashes.
 EVENT_HASH_FIELD = "events of"
@@ -85,15 +85,19 @@ class ShelfSpec:
     def router_keys(self, hashes: Sequence[bytes]) -> Digests:
         return router_keys(hashes, self.namespace)
 
+    def page_keys(self, hashes: Sequence[bytes]) -> Digests:
+        """64 bits for each page, which differ between shelves."""
+        return _digest_each(hashes, self.id)
+
     def checksum_masks(self, hashes: Sequence[bytes]) -> Digests:
         """A checksum is its band's digest XOR this, so that intact bytes of another page fail too."""
         bands = np.arange(len(self.band_bytes), dtype=np.uint64)
-        return _digest_each(hashes, self.id)[:, None] ^ bands
+        return self.page_keys(hashes)[:, None] ^ bands
 
 
-def band_digests(rows: Bytes) -> list[int]:
-    """`rows` holds one band of several pages, a row each."""
-    return list(map(xxh3_64_intdigest, rows))
+def band_digests(rows: Any) -> list[int]:
+    """`rows` holds one band of several pages, a row each. A device's bytes are hashed in a host copy."""
+    return list(map(xxh3_64_intdigest, rows if isinstance(rows, np.ndarray) else rows.cpu().numpy()))
 
 
 def digest(value: object) -> bytes:

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvrouterd_client._copying import CopyPlan, Heads
 from kvrouterd_client._devices import DeviceStreams
+from kvrouterd_client._extent import Extent
 from kvrouterd_client._group import Group, GroupLayout
 from kvrouterd_client._identity import Shard, ShelfSpec, any_of, digest, whole_pages
 from kvrouterd_client._wire import Flags, Integers, leading_true, runs
@@ -25,6 +26,8 @@ class Leg:
     first_page: int
     hashes: list[bytes]
     slots: Integers
+    # Set if the slots are themselves pages of this shelf, in the node's pool.
+    extent: Extent | None = None
 
 
 class Layout:
@@ -62,6 +65,7 @@ class Layout:
         self.streams = DeviceStreams(
             part for group in self.groups for layer in group.layers.values() for part in layer.values()
         )
+        self.extents: dict[bytes, Extent] = {}
         self._sources: dict[tuple[int, int], list[tuple[ShelfSpec, CopyPlan]]] = {}
         self.specs = [self.sources(index, group.shards)[0][0] for index, group in enumerate(self.groups)]
 
@@ -96,7 +100,15 @@ class Layout:
             unslotted = len(named) - len(slots)
             leg_slots = slots[pages.start - unslotted : pages.stop - unslotted]
             legs.append(
-                Leg(self.groups[index], spec, plan, pages.start, named[pages.start : pages.stop], leg_slots)
+                Leg(
+                    self.groups[index],
+                    spec,
+                    plan,
+                    pages.start,
+                    named[pages.start : pages.stop],
+                    leg_slots,
+                    self.extents.get(spec.id),
+                )
             )
         return legs
 

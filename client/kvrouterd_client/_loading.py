@@ -1,7 +1,9 @@
 """A load in the client: chooses its legs, and counts the pages that all of them have delivered."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from typing import Any
 
 from kvrouterd_client._arguments import check_layer
@@ -10,7 +12,10 @@ from kvrouterd_client._layout import Leg
 from kvrouterd_client._looking import Survey
 from kvrouterd_client._operation import Operation, Scope
 from kvrouterd_client._results import Result, Status
+from kvrouterd_client._retracting import Retracting
 from kvrouterd_client._wire import Integers
+
+_FENCE_S, _FENCE_RETRY_S = 1.0, 0.01
 
 
 class Deliveries:
@@ -70,12 +75,39 @@ class Loading(Operation[Result]):
         self._tokens = 0
         self._at_best = Status.OK, ""
         self._progressed = threading.Condition()
+        self._fence: Retracting | None = None
 
     def wait_layer(self, layer: int) -> int:
         check_layer(layer, self.layout.layer_count)
         with self._progressed:
             self._progressed.wait_for(lambda: self._deliveries and self._deliveries.settled_through(layer))
         return self._pages_through(layer)
+
+    def released(self, timeout_s: float) -> bool:
+        deadline_s = time.monotonic() + timeout_s
+        if wait([self.future], timeout_s).not_done:
+            return False
+        assert self._deliveries
+        # The node writes a page's slot once, so those of valid pages are safe already.
+        unsafe = [
+            (each.leg.extent, each.leg.slots[each.valid_pages[-1] :])
+            for each in self._deliveries.each
+            if each.is_direct and each.leg.extent and each.valid_pages[-1] < len(each.leg.slots)
+        ]
+        while unsafe:
+            with self._lock:
+                fence = self._fence
+                if not fence or (fence.future.done() and fence.future.result().status is not Status.OK):
+                    fence = self._fence = Retracting(self._scope, _FENCE_S, unsafe)
+                    fence.start()
+            if wait([fence.future], max(0, deadline_s - time.monotonic())).not_done:
+                return False
+            if fence.future.result().status is Status.OK:
+                break
+            if time.monotonic() + _FENCE_RETRY_S > deadline_s:
+                return False
+            time.sleep(_FENCE_RETRY_S)
+        return True
 
     def _begin(self) -> None:
         if self.layout.needs_survey:

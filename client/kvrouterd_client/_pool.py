@@ -1,7 +1,13 @@
-"""The host pool's file format, and a client's mapping of it.
+"""The host pool's file format, and how it is mapped and locked.
 
 The file is a header, then the page area. The header holds little-endian 64-bit words: the magic, the
-format version, the node's incarnation, and from GENERATIONS_WORD on, one generation for each session.
+format version, the node's incarnation, a random id of this file, and from GENERATIONS_WORD on, one
+generation for each session.
+
+Open-file-description locks far past its end say who is alive. The node locks byte 0. A client locks
+WRITE_LOCKS plus the offsets that it is writing, and ALLOCATION_LOCKS plus those of its allocations. It takes
+the lock and then reads its generation. The node changes the generation and then looks for locks. So either
+the client sees that it must not write, or the node sees that it may, also after a restart.
 """
 
 import ctypes
@@ -10,11 +16,11 @@ import mmap
 import os
 import struct
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from kvrouterd_client._proto import engine_pb2
 from kvrouterd_client._wire import Bytes, Digests
 
 MAGIC = int.from_bytes(b"KVRPOOL\0", "little")
@@ -25,6 +31,7 @@ HEADER_BYTES = (1 << 16) + 2048
 HUGE_PAGE_BYTES = 2 << 20
 GENERATIONS_WORD = 64
 MAX_SESSIONS = 4096
+WRITE_LOCKS, ALLOCATION_LOCKS = 1 << 60, 1 << 61
 
 _FLOCK = struct.Struct("hhqqi4x")
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
@@ -69,48 +76,44 @@ def _advise(memory: Bytes, advice: int) -> bool:
     return not _libc.madvise(memory.ctypes.data - lead_bytes, lead_bytes + len(memory), advice)
 
 
-def is_locked(descriptor: int, offset: int) -> bool:
-    """Whether a client still holds the lock that it took for a session."""
-    answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _lock(fcntl.F_WRLCK, offset))
-    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+class PoolLocks:
+    """One holder's locks on a pool file. They end with it, or its process."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("rb", buffering=0)
+        _holders.add(self)
+
+    def lock(self, start: int, end: int) -> None:
+        fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _range(fcntl.F_RDLCK, start, end))
+
+    def unlock(self, start: int, end: int) -> None:
+        fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _range(fcntl.F_UNLCK, start, end))
+
+    def of_others(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """The parts of a range that other holders have locked, in no order."""
+        unsearched = [(start, end)]
+        while unsearched:
+            if (ends := unsearched.pop())[0] < ends[1]:
+                answer = fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, _range(fcntl.F_WRLCK, *ends))
+                kind, _, first, length, _ = _FLOCK.unpack(answer)
+                if kind != fcntl.F_UNLCK:
+                    found = max(ends[0], first), min(ends[1], first + length) if length else ends[1]
+                    unsearched += [(ends[0], found[0]), (found[1], ends[1])]
+                    yield found
+
+    def close(self) -> None:
+        self._file.close()
 
 
-def _lock(kind: int, offset: int) -> bytes:
-    return _FLOCK.pack(kind, os.SEEK_SET, offset, 1, 0)
+def _range(kind: int, start: int, end: int) -> bytes:
+    return _FLOCK.pack(kind, os.SEEK_SET, start, end - start, 0)
 
 
-class MappedPool:
-    """One session's access to the pool. Until `unlock`, the node assumes that it may write."""
-
-    def __init__(self, welcome: engine_pb2.Welcome, socket_path: Path) -> None:
-        path = Path(welcome.pool_path)
-        # Another container may have mounted the node's folder elsewhere.
-        path = path if path.exists() else socket_path.with_name(path.name)
-        with path.open("r+b") as file:
-            self._header, self.pages = split(map_file(file.fileno()))
-        if self._header[:3].tolist() != [MAGIC, FORMAT_VERSION, welcome.incarnation]:
-            raise OSError(f"{path} is not this node's pool in format {FORMAT_VERSION}")
-        self.verify_checksums = welcome.verify_checksums
-        self._generation_word = GENERATIONS_WORD + welcome.generation_index
-        # Opened apart from the mapping, which would keep the lock alive.
-        self._lock_file = path.open("rb", buffering=0)
-        _locked_pools.add(self)
-        fcntl.fcntl(self._lock_file, fcntl.F_OFD_SETLK, _lock(fcntl.F_RDLCK, welcome.lock_offset))
-
-    @property
-    def generation(self) -> int:
-        """The node changes this before it takes back any of the session's claims."""
-        return int(self._header[self._generation_word])
-
-    def unlock(self) -> None:
-        self._lock_file.close()
-
-
-def _unlock_in_child() -> None:
+def _close_in_child() -> None:
     # A forked child would otherwise hold its parent's reservations after the parent died.
-    for pool in list(_locked_pools):
-        pool.unlock()
+    for holder in list(_holders):
+        holder.close()
 
 
-_locked_pools: weakref.WeakSet[MappedPool] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_unlock_in_child)
+_holders: weakref.WeakSet[PoolLocks] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_close_in_child)

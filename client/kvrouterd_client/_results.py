@@ -52,6 +52,14 @@ class TakeResult(Result):
     metadata: bytes = b""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ControlResult(Result):
+    """Here `pages` counts every page that the call was done for, leading or not."""
+
+    unreached: tuple[str, ...] = ()
+    """The addresses of nodes that were needed and did not answer."""
+
+
 WIRE_STATUS: dict[Status, common_pb2.Status] = {
     status: getattr(common_pb2, f"STATUS_{status.name}") for status in Status
 }

@@ -23,10 +23,14 @@ _CHANNEL_OPTIONS = [
 class NodePrefix:
     engine_pages: int
     """Leading pages in the engine's own cache."""
+    gpu_pages: int
+    """Leading pages in the node's GPU pools."""
     host_pages: int
-    """Leading pages in the node's pool."""
+    """Leading pages in those or its host pool."""
+    disk_pages: int
+    """Leading pages in those or on its disk."""
     held_pages: int
-    """Pages in either, leading or not."""
+    """Pages in any tier, leading or not."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +45,11 @@ class Match:
         nodes = {}
         for each in answer.prefixes:
             prefix = NodePrefix(
-                engine_pages=each.engine_pages, host_pages=each.host_pages, held_pages=each.held_pages
+                engine_pages=each.engine_pages,
+                gpu_pages=each.gpu_pages,
+                host_pages=each.host_pages,
+                disk_pages=each.disk_pages,
+                held_pages=each.held_pages,
             )
             nodes.update(dict.fromkeys(each.nodes, prefix))
         return cls(fleet_pages=answer.fleet_pages, nodes=nodes)

@@ -1,26 +1,33 @@
 """One stream to the node, with the pool that it maps. When it breaks, its operations end."""
 
 import itertools
+import logging
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from pathlib import Path
+from functools import partial
 from typing import Any, Protocol
 
 import grpc
 
+from kvrouterd_client._endpoint import Endpoint
+from kvrouterd_client._extent import Extent
 from kvrouterd_client._identity import ShelfSpec
-from kvrouterd_client._pool import MappedPool, populate
+from kvrouterd_client._mapping import MappedPools
+from kvrouterd_client._pool import populate
 from kvrouterd_client._proto import engine_pb2, engine_pb2_grpc
 from kvrouterd_client._results import Status
 from kvrouterd_client._wire import (
-    GRPC_OPTIONS,
     MAX_MESSAGE_BYTES,
     MAX_OPERATIONS,
     PROTOCOL_VERSION,
-    unix_target,
+    Integers,
+    pack,
 )
+
+log = logging.getLogger("kvrouterd_client")
 
 _MAX_UNSENT_COMMANDS = 4 * MAX_OPERATIONS
 _POPULATE_BYTES = 64 << 20
@@ -35,15 +42,20 @@ class Stoppable(Protocol):
 
 
 class Session:
-    """Commands may be sent from the start: they queue behind Hello. Handlers run on the session's thread."""
+    """Commands may be sent from the start: they wait for Welcome. Handlers run on the session's thread."""
 
-    def __init__(self, socket_path: Path, on_change: Callable[[str | None], None]) -> None:
+    def __init__(self, endpoint: Endpoint, on_change: Callable[[str | None], None]) -> None:
         self.failure: str | None = None
         # Set once the pool is mapped and faulted in, or the session has failed.
         self.settled = threading.Event()
         self.backpressure_until_s = 0.0
-        self._socket_path, self._on_change = socket_path, on_change
-        self._pool: MappedPool | None = None
+        # Set once the node has answered, or the session has failed.
+        self.greeted = threading.Event()
+        # None until then, and for good if page bytes travel in the stream. It outlasts every operation.
+        self.pools: MappedPools | None = None
+        self.verify_checksums = True
+        self.channel, self.endpoint, self._on_change = endpoint.open_channel(), endpoint, on_change
+        self._extents: weakref.WeakKeyDictionary[Extent, int] = weakref.WeakKeyDictionary()
         self._call: Any = None
         self._lock = threading.RLock()
         self._ids = itertools.count(1)
@@ -51,14 +63,9 @@ class Session:
         self._handlers: dict[int, Handler] = {}
         self._operations: set[Stoppable] = set()
         self._shelves: dict[bytes, int] = {}
-        self.send(self.listen(self._on_welcome), hello=engine_pb2.Hello(protocol_version=PROTOCOL_VERSION))
+        self._hello_id = self.listen(self._on_welcome)
         self.thread = threading.Thread(target=self._run, name="kvrouterd-session", daemon=True)
         self.thread.start()
-
-    @property
-    def pool(self) -> MappedPool:
-        assert self._pool, "the node sends Welcome first, and the mapping outlasts every operation"
-        return self._pool
 
     def admit(self, operation: Stoppable) -> tuple[Status, str] | None:
         """Returns the refusal, if there is one."""
@@ -83,6 +90,26 @@ class Session:
                 self._shelves[spec.id] = next(self._ids)
                 self.send(self._shelves[spec.id], register=spec.to_message())
             return self._shelves[spec.id]
+
+    def pool_number(self, device: Any) -> int:
+        """The node's pool that suits tensors on a torch device, or on the host for None."""
+        return pools.number_for(device) if (pools := self.pools) else 0
+
+    def slots(self, extent: Extent, indexes: Integers) -> engine_pb2.Slots:
+        """Names slots of an allocation. Its first use in a later session takes it up again."""
+        with self._lock:
+            if extent not in self._extents:
+                request = engine_pb2.Allocate(
+                    shelf=self.shelf(extent.spec), slots=extent.slots, resume=extent.place
+                )
+                self.send(self.adopt(extent, next(self._ids)), allocate=request)
+            return engine_pb2.Slots(allocation=self._extents[extent], indexes=pack(indexes))
+
+    def adopt(self, extent: Extent, handle: int) -> int:
+        self._extents[extent] = handle
+        finish = engine_pb2.Command(id=handle, finish=engine_pb2.Finish())
+        extent.give_back = partial(self._unsent.put, finish)
+        return handle
 
     def listen(self, handler: Handler) -> int:
         operation_id = next(self._ids)
@@ -110,19 +137,19 @@ class Session:
 
     def _run(self) -> None:
         cause = "it closed the stream"
-        with grpc.insecure_channel(unix_target(self._socket_path), options=GRPC_OPTIONS) as channel:
+        with self.channel:
             try:
                 with self._lock:
                     if not self.failure:
-                        self._call = engine_pb2_grpc.EngineServiceStub(channel).Session(self._requests())
+                        self._call = engine_pb2_grpc.EngineServiceStub(self.channel).Session(
+                            self._requests(), metadata=self.endpoint.metadata()
+                        )
                 for response in self._call or ():
                     self._dispatch(response)
             except grpc.RpcError as error:
                 cause = error.details() or error.code().name
-            except (OSError, ValueError) as error:
-                cause = f"cannot map its pool: {error}"
             finally:
-                self._wind_up(f"node unix:{self._socket_path}: {cause}")
+                self._wind_up(f"node {self.endpoint}: {cause}")
 
     def _dispatch(self, response: engine_pb2.SessionResponse) -> None:
         for event in response.events:
@@ -134,20 +161,26 @@ class Session:
             self._on_change(cause)
         self.close(cause, Status.UNAVAILABLE)
         self._unsent.put(None)
+        self.greeted.set()
         with self._lock:
             copying = [operation.future for operation in self._operations]
         wait(copying)
-        if self._pool:
-            self._pool.unlock()
+        if self.pools:
+            self.pools.close()
         # Unmapped now, or a dead node's pool would take memory from the next one.
-        self._pool = self._call = None
+        self.pools = self._call = None
         self._handlers.clear()
         self.settled.set()
 
     def _requests(self) -> Iterator[engine_pb2.SessionRequest]:
+        hello = engine_pb2.Hello(protocol_version=PROTOCOL_VERSION)
+        yield engine_pb2.SessionRequest(commands=[engine_pb2.Command(id=self._hello_id, hello=hello)])
+        self.greeted.wait()
+        if not self.pools and not self.failure:
+            yield engine_pb2.SessionRequest(commands=[engine_pb2.Command(stream_pages=True)])
         while (command := self._unsent.get()) is not None:
             commands, size_bytes = [command], command.ByteSize()
-            while size_bytes < MAX_MESSAGE_BYTES // 4 and not self._unsent.empty():
+            while size_bytes < MAX_MESSAGE_BYTES // 8 and not self._unsent.empty():
                 if (command := self._unsent.get()) is None:
                     return
                 commands.append(command)
@@ -155,12 +188,25 @@ class Session:
             yield engine_pb2.SessionRequest(commands=commands)
 
     def _on_welcome(self, event: engine_pb2.Event) -> None:
-        self._pool = pool = MappedPool(event.welcome, self._socket_path)
+        self.verify_checksums = event.welcome.verify_checksums
+        if self.endpoint.socket_path:
+            try:
+                self.pools = MappedPools(event.welcome, self.endpoint.socket_path)
+            except (OSError, ValueError) as error:
+                log.warning(
+                    "cannot map the node's pool, so pages go through gRPC, which is slower: %s", error
+                )
         self._on_change(None)
-        threading.Thread(target=self._populate, args=(pool,), name="kvrouterd-populate", daemon=True).start()
+        self.greeted.set()
+        if self.pools:
+            threading.Thread(
+                target=self._populate, args=(self.pools,), name="kvrouterd-populate", daemon=True
+            ).start()
+        else:
+            self.settled.set()
 
-    def _populate(self, pool: MappedPool) -> None:
-        for start in range(0, len(pool.pages), _POPULATE_BYTES):
+    def _populate(self, pools: MappedPools) -> None:
+        for start in range(0, len(pools.host), _POPULATE_BYTES):
             if not self.failure:
-                populate(pool.pages[start : start + _POPULATE_BYTES])
+                populate(pools.host[start : start + _POPULATE_BYTES])
         self.settled.set()

@@ -2,21 +2,24 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kvrouterd_client._arguments import check_layer
-from kvrouterd_client._copying import steps
+from kvrouterd_client._copying import RowsAt, steps
 from kvrouterd_client._identity import band_digests
 from kvrouterd_client._layout import Leg
+from kvrouterd_client._mapping import LapsedError, rows_in
 from kvrouterd_client._operation import Operation, Scope
 from kvrouterd_client._proto import engine_pb2
 from kvrouterd_client._results import WIRE_STATUS, Result, Status, status_from_wire
-from kvrouterd_client._wire import join_hashes, pack, unpack_integers
+from kvrouterd_client._wire import Integers, join_hashes, pack, unpack_integers
 
 # Copied in one step. Between steps, a cancel takes effect and other stores get a turn.
 _SLICE_BYTES = 32 << 20
+_STREAMED_SLICE_BYTES = 2 << 20
 
 
 class Deposit:
@@ -31,14 +34,18 @@ class Deposit:
         # From here on, the copier's thread alone.
         self._pass, self._next_page = range(0), 0
 
-    def ask(self, hold: engine_pb2.Hold | None) -> None:
+    def ask(self, hold: engine_pb2.Hold | None, in_place: bool = False) -> None:
         session, leg = self._store.session, self.leg
         request = engine_pb2.Store(
             shelf=session.shelf(leg.spec),
             hashes=join_hashes(leg.hashes),
             hold=hold,
             timeout_ms=self._store.remaining_ms,
+            pool=session.pool_number(leg.group.device),
         )
+        if in_place and leg.extent:
+            leg.extent.published[leg.slots] = True
+            request.slots.CopyFrom(session.slots(leg.extent, leg.slots))
         self._operation_id = self._store.listen(self._on_event)
         session.send(self._operation_id, store=request)
 
@@ -67,38 +74,70 @@ class Deposit:
             return
         self._offsets, self._slots = unpack_integers(event.reserved.offsets), self.leg.slots[positions]
         self._checksums = self.leg.spec.checksum_masks([self.leg.hashes[page] for page in positions.tolist()])
+        self._generation, self._in_place = event.reserved.generation, event.reserved.in_place
         self._reserved = True
         self._store.in_background(self._write_slice)
 
     def _write_slice(self) -> None:
-        if not self._next_page:
-            self._pass = range(self._pass.stop, self._ready_bands) if self._reserved else self._pass
+        spec, bands, pools = self.leg.spec, len(self.leg.spec.band_bytes), self._store.session.pools
+        # A streamed page travels whole, so it waits for its last band.
+        if not self._next_page and self._reserved and (pools or self._ready_bands == bands):
+            self._pass = range(self._pass.stop, self._ready_bands)
         if not self._pass:
             return
-        spec, bands = self.leg.spec, len(self.leg.spec.band_bytes)
         pass_bytes = spec.band_starts[self._pass.stop] - spec.band_starts[self._pass.start]
-        taken = slice(self._next_page, self._next_page + max(1, _SLICE_BYTES // pass_bytes))
-        slots, checksums = self._slots[taken], self._checksums[taken]
-        for first, last, pages in steps(
-            self._store.session.pool.pages, self._offsets[taken], spec.page_bytes, bands
-        ):
-            for band in self._pass:
-                rows = pages[:, spec.band_starts[band] : spec.band_starts[band + 1]]
-                self.leg.plan.gather(band, rows, slots[first:last])
-                checksums[first:last, band] ^= np.array(band_digests(rows), np.uint64)
+        slice_pages = max(1, (_SLICE_BYTES if pools else _STREAMED_SLICE_BYTES) // pass_bytes)
+        taken, seal = slice(self._next_page, self._next_page + slice_pages), engine_pb2.Seal()
+        offsets = self._offsets[taken]
+        if not pools:
+            data = np.empty(len(offsets) * spec.page_bytes, np.uint8)
+            self._write(partial(rows_in, data), spec.page_bytes * np.arange(len(offsets)), taken, False)
+            seal.data = data.tobytes()
+        else:
+            try:
+                with pools.writing(offsets, spec.page_bytes, self._generation):
+                    self._write(pools.rows, offsets, taken, pools.is_pinned)
+            except LapsedError:
+                self._store.stop(Status.UNAVAILABLE, "the node took its space back")
+                return
         self._next_page = taken.stop if taken.stop < len(self._slots) else 0
         if self._pass.stop == bands and self._operation_id:
-            self._store.session.send(self._operation_id, seal=engine_pb2.Seal(checksums=pack(checksums)))
+            seal.checksums = pack(self._checksums[taken])
+            self._store.session.send(self._operation_id, seal=seal)
             if not self._next_page:
                 self.finish(Status.OK)
                 return
         self._store.in_background(self._write_slice)
 
+    def _write(self, rows_at: RowsAt, offsets: Integers, taken: slice, is_pinned: bool) -> None:
+        spec, plan, slots, checksums = (
+            self.leg.spec,
+            self.leg.plan,
+            self._slots[taken],
+            self._checksums[taken],
+        )
+        for first, last, pages in steps(rows_at, offsets, spec.page_bytes, len(spec.band_bytes)):
+            for band in self._pass:
+                rows = pages[:, spec.band_starts[band] : spec.band_starts[band + 1]]
+                if self._in_place:
+                    plan.streams.finish()  # The engine's own writes, which the stream follows.
+                else:
+                    plan.gather(band, rows, slots[first:last], is_pinned)
+                checksums[first:last, band] ^= np.array(band_digests(plan.streams.readable(rows)), np.uint64)
+
 
 class Storing(Operation[Result]):
-    def __init__(self, scope: Scope, timeout_s: float, legs: list[Leg], tokens: int, layerwise: bool) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        timeout_s: float,
+        legs: list[Leg],
+        tokens: int,
+        layerwise: bool,
+        in_place: bool = False,
+    ) -> None:
         super().__init__(scope, timeout_s)
-        self._tokens = tokens
+        self._tokens, self._in_place = tokens, in_place
         self._hold: engine_pb2.Hold | None = None
         self._deposits = [
             Deposit(self, leg, 0 if layerwise else len(leg.group.bands), self._on_end) for leg in legs
@@ -112,7 +151,7 @@ class Storing(Operation[Result]):
 
     def _begin(self) -> None:
         for deposit in list(self._deposits):
-            deposit.ask(self._hold)
+            deposit.ask(self._hold, self._in_place)
 
     def _on_end(self) -> None:
         outcomes = [deposit.outcome for deposit in self._deposits if deposit.outcome]

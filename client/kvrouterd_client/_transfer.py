@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Generator
 from typing import Any, Generic
 
+from kvrouterd_client._arguments import seconds
 from kvrouterd_client._claiming import Claiming
 from kvrouterd_client._loading import Loading
 from kvrouterd_client._operation import Operation, Outcome
@@ -46,6 +47,13 @@ class Load(Transfer[Result]):
         Fewer than were asked for means that the load has fallen short. Later layers may have fewer still.
         """
         return self._operation.wait_layer(layer)
+
+    def released(self, timeout: float = 0.0) -> bool:
+        """Whether nothing can write the slots any more. It waits for that up to `timeout` seconds.
+
+        It is the same as `done`, except after a direct delivery that fell short. Poll it then.
+        """
+        return self._operation.released(seconds("timeout", timeout))
 
 
 class Store(Transfer[Result]):

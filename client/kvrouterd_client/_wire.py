@@ -14,7 +14,9 @@ from kvrouterd_client._proto import common_pb2
 
 PROTOCOL_VERSION = 1
 MIN_HASH_BYTES, MAX_HASH_BYTES = 8, 32
-MAX_BANDS = 8
+MAX_BANDS = 4
+# An offset's high bits say which of a node's pools it is in. The host pool is number 0.
+POOL_SHIFT = 52
 DOMAINS = ("target", "draft")
 MAX_REQUEST_PAGES = 1 << 18
 MAX_SHARDS = 1024
@@ -22,6 +24,7 @@ MAX_IDENTITY_BYTES = 1 << 16
 MAX_HINT_BYTES = 2 << 20
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_TIMEOUT_S = 3600
+MAX_PIN_S = 30 * 86400
 # Operations that one client may have in flight.
 MAX_OPERATIONS = 4096
 

@@ -63,9 +63,9 @@ class Daemon:
     def log(self) -> str:
         return (self.folder / "log").read_text()
 
-    def start(self) -> None:
+    def start(self, *flags: str) -> None:
         with (self.folder / "log").open("a") as log:
-            self.process = start_child("kvrouterd", *self._arguments, stdout=log, stderr=log)
+            self.process = start_child("kvrouterd", *self._arguments, *flags, stdout=log, stderr=log)
 
     def wait_ready(self) -> None:
         wait_until(self._is_ready, f"the {self._arguments[0]} to be ready")

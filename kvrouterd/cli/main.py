@@ -23,6 +23,7 @@ _COMMANDS_BY_MODULE = {
     "status": ("status",),
     "doctor": ("doctor",),
     "health": ("health",),
+    "control": ("prefetch", "pin", "unpin", "replicate", "drain", "clear"),
     "main": ("demo", "replay"),
 }
 _MODULE_BY_COMMAND = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names}
@@ -85,6 +86,7 @@ def demo(model: str) -> None:
     help="Several make a sweep.",
 )
 @click.option("--routing", default="round-robin", type=click.Choice(["round-robin", "cache-aware"]))
+@click.option("--eviction", default="lru", type=click.Choice(["lru", "frequency"]))
 @click.option("--json", "as_json", is_flag=True, help="Print an object, or a list of them for a sweep.")
 @click.option("--plot", type=Path, metavar="FILE", help="Draw hit rate against capacity: .png, .svg or .pdf.")
 @_weight_options
@@ -93,6 +95,7 @@ def replay(
     nodes: int,
     pages_per_node: list[int],
     routing: str,
+    eviction: str,
     as_json: bool,
     plot: Path | None,
     **weights: float,
@@ -101,7 +104,13 @@ def replay(
     from kvrouterd.cli.replay import run_replay
 
     run_replay(
-        trace, nodes, pages_per_node, Weights(**weights) if routing == "cache-aware" else None, as_json, plot
+        trace,
+        nodes,
+        pages_per_node,
+        Weights(**weights) if routing == "cache-aware" else None,
+        eviction,
+        as_json,
+        plot,
     )
 
 

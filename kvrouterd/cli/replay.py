@@ -20,6 +20,7 @@ def run_replay(
     nodes: int,
     capacities: Sequence[int],
     weights: Weights | None,
+    eviction: str,
     as_json: bool,
     plot: Path | None,
 ) -> None:
@@ -31,7 +32,13 @@ def run_replay(
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
         reports = [
-            _replay(progress.track(requests, description=f"{pages:,} pages a node"), nodes, pages, weights)
+            _replay(
+                progress.track(requests, description=f"{pages:,} pages a node"),
+                nodes,
+                pages,
+                weights,
+                eviction,
+            )
             for pages in capacities
         ]
     if as_json:
@@ -43,9 +50,12 @@ def run_replay(
 
 
 def _replay(
-    requests: Iterable[Request], nodes: int, pages_per_node: int, weights: Weights | None
+    requests: Iterable[Request], nodes: int, pages_per_node: int, weights: Weights | None, eviction: str
 ) -> dict[str, Any]:
-    shared, isolated = Fleet(nodes, pages_per_node, True, weights), Fleet(nodes, pages_per_node, False, None)
+    shared, isolated = (
+        Fleet(nodes, pages_per_node, True, weights, eviction),
+        Fleet(nodes, pages_per_node, False, None, eviction),
+    )
     for request in requests:
         shared.serve(request)
         isolated.serve(request)
@@ -54,6 +64,7 @@ def _replay(
         "nodes": nodes,
         "pages_per_node": pages_per_node,
         "routing": "cache-aware" if weights else "round-robin",
+        "eviction": eviction,
         "requests": sum(tally.requests_by_node),
         "pages": tally.pages,
         "hit_rate": tally.hit_rate,

@@ -3,32 +3,31 @@
 import numpy as np
 
 from kvrouterd.node.context import NodeContext
+from kvrouterd.store.budgets import Region
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd_client._wire import Integers
 
 
 class Assembly:
     def __init__(
-        self, node: NodeContext, shelf: Shelf, hashes: list[bytes], use: int, room_pages: int
+        self, node: NodeContext, shelf: Shelf, hashes: list[bytes], use: int, region: Region
     ) -> None:
         self._node, self._shelf, self._hashes, self._use = node, shelf, hashes, use
-        store = node.store
-        missing = np.flatnonzero(shelf.find(hashes) == ABSENT)[:room_pages]
-        reserved = store.reserve(shelf, len(missing))
+        missing = np.flatnonzero(shelf.find(hashes) == ABSENT)[: node.spare_pages(shelf)]
+        reserved = node.reserve(shelf, len(missing), region)
         self._rows = np.full(len(hashes), ABSENT)
         self._rows[missing[: len(reserved)]] = reserved
         self._bands_held = np.zeros(len(hashes), np.int64)
         self._checksums = np.zeros((len(hashes), shelf.bands), np.uint64)
 
     def add(self, band: int, first_page: int, band_rows: Integers) -> None:
-        table, memory = self._node.store.table, self._node.pool.pages
+        table = self._node.store.table
         start, size = self._shelf.spec.band_starts[band], self._shelf.spec.band_bytes[band]
         pages = np.arange(first_page, first_page + len(band_rows))
         wanted = self._rows[pages] != ABSENT
         pages, band_rows = pages[wanted], band_rows[wanted]
         targets = table.offset[self._rows[pages]] + start
-        for target, source in zip(targets.tolist(), table.offset[band_rows].tolist(), strict=True):
-            memory[target : target + size] = memory[source : source + size]
+        self._node.pools.copy(targets, table.offset[band_rows], size)
         self._checksums[pages, band] = table.checksums[band_rows, 0]
         self._bands_held[pages] += 1
         self._seal(pages[self._bands_held[pages] == self._shelf.bands])
@@ -47,6 +46,6 @@ class Assembly:
         store = self._node.store
         rows = store.seal(self._rows[pages], [self._hashes[page] for page in pages], self._checksums[pages])
         self._rows[pages] = ABSENT
+        store.policy.touch(rows, self._use, pages)
         store.keep(rows)
-        store.order.touch(rows, self._use, pages)
         self._node.release(rows)

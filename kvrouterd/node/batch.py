@@ -21,5 +21,13 @@ class Batch:
     remote: bool
     link: OwnerLink | None = None
     failure: str | None = None
+    # The owner sent fewer pages than it has.
+    may_have_more: bool = False
     linger: bool = False
+    # The pool that it is landing in.
+    pool: int = 0
+    # The rows are an engine's slots. They are never sealed, and no other load shares them.
+    in_place: bool = False
+    # If the rows are private copies of pages on this node: those pages, on which it has a claim too.
+    origin: Integers | None = None
     holders: list[Holder] = field(default_factory=list)

@@ -4,22 +4,30 @@ import logging
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import replace
 
+from kvrouterd.node.allocations import Allocations
 from kvrouterd.node.context import NodeContext
+from kvrouterd.node.control import ControlService
 from kvrouterd.node.engine_events import EngineCache, EngineEventSettings
 from kvrouterd.node.fetcher import Fetcher
+from kvrouterd.node.fleet import Fleet
 from kvrouterd.node.inventory import Inventory
 from kvrouterd.node.locator import Locator
+from kvrouterd.node.recovery import recover
 from kvrouterd.node.routers import Routers
 from kvrouterd.node.session import EngineService
 from kvrouterd.node.source import PeerService
 from kvrouterd.node.status import StatusService
-from kvrouterd.pools.host import create_host_pool
+from kvrouterd.pools.pools import open_pools
 from kvrouterd.serving.daemon import background_tasks, spawn
 from kvrouterd.serving.servers import grpc_server, http_server
 from kvrouterd.settings.schema import NodeSettings
 from kvrouterd.transport.ucx import Transport
 from kvrouterd_client._proto import router_pb2
+from kvrouterd_client._proto.control_pb2_grpc import (
+    add_ControlServiceServicer_to_server as add_control_service,
+)
 from kvrouterd_client._proto.engine_pb2_grpc import add_EngineServiceServicer_to_server as add_engine_service
 from kvrouterd_client._proto.peer_pb2_grpc import add_PeerServiceServicer_to_server as add_peer_service
 from kvrouterd_client._proto.status_pb2_grpc import add_StatusServiceServicer_to_server as add_status_service
@@ -31,15 +39,27 @@ log = logging.getLogger(__name__)
 async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
     incarnation = 1 + secrets.randbelow((1 << 64) - 1)
     async with AsyncExitStack() as stack:
-        pool = stack.enter_context(
-            create_host_pool(settings.state_dir, settings.host_pool_bytes, incarnation)
+        pools = stack.enter_context(
+            open_pools(
+                settings.state_dir,
+                settings.host_pool_bytes,
+                settings.gpu_pool_bytes,
+                settings.disk_pool_bytes,
+                incarnation,
+                settings.start_empty,
+                settings.release_on_stop,
+            )
         )
         transport = Transport(loopback_only=settings.listen.is_loopback)
         stack.callback(transport.close)
         if settings.require_rdma:
             transport.require_rdma()
-        transport.register(pool.pages)
-        node = NodeContext(incarnation, pool, transport)
+        for memory in (pools.host.pages, *(device.memory for device in pools.devices)):
+            transport.register(memory)
+        await stack.enter_async_context(background_tasks())
+        node = NodeContext(incarnation, pools, transport, settings.eviction, settings.quota_bytes)
+        allocations = Allocations(node)
+        recover(node, allocations, settings.verify_checksums)
         routers, engine = Routers(settings.routers), None
         identity = router_pb2.Node(
             incarnation=incarnation,
@@ -56,15 +76,24 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             engine = stack.enter_context(closing(EngineCache(node, events)))
         fetcher = Fetcher(node, settings.span_gaps)
         node.metrics.watch_peers(fetcher.transports)
-        engines = EngineService(
-            node, fetcher, Locator(routers, identity, node.metrics), settings.verify_checksums
-        )
         inventory = Inventory(node, identity, engine)
         status = StatusService(node, identity.address, fetcher, routers, inventory)
+        locator = Locator(routers, identity, node.metrics)
+        engines = EngineService(node, fetcher, locator, allocations, settings.verify_checksums)
+        control = ControlService(node, fetcher, locator, Fleet(node, routers, locator, identity.address))
+        if settings.client_listen:
+            remote = {add_engine_service: replace(engines, streams_only=True), add_control_service: control}
+            await stack.enter_async_context(grpc_server(settings.client_listen, remote))
         for part in (
-            background_tasks(),
-            grpc_server(settings.listen, {add_peer_service: PeerService(node), add_status_service: status}),
-            grpc_server(settings.socket, {add_engine_service: engines}),
+            grpc_server(
+                settings.listen,
+                {
+                    add_peer_service: PeerService(node),
+                    add_control_service: control,
+                    add_status_service: status,
+                },
+            ),
+            grpc_server(settings.socket, {add_engine_service: engines, add_control_service: control}),
             http_server(settings.http, node.metrics.registry),
         ):
             await stack.enter_async_context(part)

@@ -12,10 +12,13 @@ from kvrouterd.node.context import NodeContext
 from kvrouterd.node.holder import Holder
 from kvrouterd.node.locator import Owner
 from kvrouterd.node.owner_link import OwnerLink, Request
+from kvrouterd.node.staging import Staging, band_in, can_stage
+from kvrouterd.serving.daemon import spawn
+from kvrouterd.store.budgets import Region
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.table import State
 from kvrouterd_client._proto import peer_pb2
-from kvrouterd_client._wire import join_hashes, leading_true, runs, unpack_digests
+from kvrouterd_client._wire import POOL_SHIFT, Integers, join_hashes, leading_true, runs, unpack_digests
 
 _MESSAGE_BYTES = 4 << 20
 # One band of several pages is never a run at its owner. From this size, a message each beats packing them.
@@ -33,6 +36,8 @@ class Fetcher:
         self._links: dict[int, OwnerLink] = {}
         self._failed_at_s: dict[int, float] = {}
         self._in_flight: dict[Shelf, dict[bytes, Batch]] = {}
+        # Batches that are still writing an engine's slots, though their load has let them go.
+        self._abandoned: set[Batch] = set()
 
     def transports(self) -> Iterator[str]:
         return (link.transports or "" for link in self.live_links())
@@ -48,31 +53,68 @@ class Fetcher:
         self._failed_at_s[incarnation] = time.monotonic()
 
     def claim_local(self, shelf: Shelf, hashes: list[bytes]) -> Batch:
-        """Claims the leading pages that are here. The first must be."""
+        """Claims the leading pages that are here, and alike. The first must be here."""
         store = self._node.store
         rows = shelf.find(hashes)
         rows = rows[: leading_true(rows != ABSENT)]
-        state = store.table.state[rows]
-        rows = rows[: leading_true(state == state[0])]
+        kind = store.table.state[rows] + (store.table.offset[rows] >> POOL_SHIFT << 8)
+        rows = rows[: leading_true(kind == kind[0])]
         store.claim(rows)
-        return Batch(shelf, hashes[: len(rows)], rows, landed=True, remote=state[0] == State.TRANSIENT)
+        return Batch(shelf, hashes[: len(rows)], rows, landed=True, remote=kind[0] & 255 == State.TRANSIENT)
 
-    def in_flight(self, shelf: Shelf, page_hash: bytes, shunned: Container[int]) -> Batch | None:
-        batch = self._in_flight[shelf].get(page_hash) if shelf in self._in_flight else None
-        usable = batch and batch.link and not batch.link.failure and batch.link.incarnation not in shunned
-        return batch if usable else None
-
-    def pull(
-        self, owner: Owner, shelf: Shelf, hashes: list[bytes], load_id: int, position: int
+    def stage(
+        self, source: Shelf, shelf: Shelf, hashes: list[bytes], target: Region | Integers
     ) -> Batch | None:
-        """Starts fetching as many leading pages as there is room for. None if there is no room."""
+        """Starts copying leading pages of `source` into a pool or slots. None if there is no room."""
         node = self._node
-        # A span needs room for the gap pages too: up to one for each page that is wanted.
-        spare = self._span_gaps and shelf.band is None and 4 * shelf.page_bytes <= _MESSAGE_BYTES
-        rows = node.store.reserve(shelf, len(hashes) * (2 if spare else 1))
+        if not can_stage(node):
+            return None
+        found = self.claim_local(source, hashes)
+        rows = self._landing_rows(shelf, len(found.rows), target, is_copy=True)
+        origin = found.rows[: len(rows)]
+        node.store.release(found.rows[len(rows) :])
         if not len(rows):
             return None
-        offsets, step = node.store.table.offset[rows], max(1, _MESSAGE_BYTES // shelf.page_bytes)
+        batch = Batch(shelf, hashes[: len(rows)], rows, landed=False, remote=found.remote, origin=origin)
+        batch.in_place = not isinstance(target, Region)
+
+        async def land(staging: Staging) -> None:
+            if not await staging.copy():
+                node.release(rows)
+                batch.rows = rows[:0]
+            self._landed(batch)
+
+        spawn(land(Staging(node, shelf, origin, rows)))
+        return batch
+
+    def in_flight(self, shelf: Shelf, page_hash: bytes, shunned: Container[int], pool: int) -> Batch | None:
+        batch = self._in_flight[shelf].get(page_hash) if shelf in self._in_flight else None
+        usable = batch and batch.link and not batch.link.failure and batch.link.incarnation not in shunned
+        return batch if batch and usable and batch.pool in (0, pool) else None
+
+    def may_write(self, slots: Integers) -> bool:
+        """Whether bytes that nobody waits for may still land in the slots."""
+        return any(np.isin(batch.rows, slots).any() for batch in self._abandoned)
+
+    def pull(
+        self,
+        owner: Owner,
+        shelf: Shelf,
+        hashes: list[bytes],
+        target: Region | Integers,
+        load_id: int,
+        position: int,
+    ) -> Batch | None:
+        """Starts fetching leading pages into a pool or slots. None if there is no room."""
+        node, in_place = self._node, not isinstance(target, Region)
+        # A span needs room for the gap pages too: up to one for each page that is wanted.
+        spare = (
+            self._span_gaps and not in_place and shelf.band is None and 4 * shelf.page_bytes <= _MESSAGE_BYTES
+        )
+        rows = self._landing_rows(shelf, len(hashes) * (2 if spare else 1), target)
+        if not len(rows):
+            return None
+        offsets, step = band_in(node, shelf, rows)[0], max(1, _MESSAGE_BYTES // shelf.page_bytes)
         if shelf.band is not None and shelf.page_bytes >= _UNPACKED_BAND_BYTES:
             step = 1
         # Each message lands in one run of the pool: (its offset, its pages).
@@ -89,21 +131,25 @@ class Fetcher:
             pull.message_pages.extend(pages for _, pages in landings)
         hashes, link = hashes[: sum(pull.message_pages)], self.link(owner)
         pull.hashes.CopyFrom(join_hashes(hashes))
-        batch = Batch(shelf, hashes, rows, landed=False, remote=True, link=link)
-        self._in_flight.setdefault(shelf, {}).update(dict.fromkeys(hashes, batch))
-        buffers = [node.pool.pages[start : start + pages * shelf.page_bytes] for start, pages in landings]
+        batch = Batch(shelf, hashes, rows, landed=False, remote=True, link=link, in_place=in_place)
+        if not in_place:
+            batch.pool = starts[0] >> POOL_SHIFT
+            self._in_flight.setdefault(shelf, {}).update(dict.fromkeys(hashes, batch))
+        buffers = [node.pools.message(start, pages * shelf.page_bytes) for start, pages in landings]
         link.request(Request(pull, buffers, partial(self._land, batch, link)))
         return batch
 
     def leave(self, batch: Batch, holder: Holder) -> None:
         """Detaches one load. A batch in flight goes on, and drains in the pool."""
         batch.holders.remove(holder)
+        if batch.in_place and not batch.landed:
+            self._abandoned.add(batch)
         self._release_if_unheld(batch)
 
     def retire(self, shelf: Shelf, hashes: list[bytes]) -> None:
         """Frees those of the pages that are transient and unclaimed, unless a load is about to need them."""
         store = self._node.store
-        if store.transient_bytes <= _LINGER_SHARE * store.capacity_bytes:
+        if self._may_linger:
             for load in self._node.loads:
                 if load.will_need(shelf, hashes[0]) or load.will_need(shelf, hashes[-1]):
                     load.inherited.append((shelf, hashes))
@@ -115,7 +161,8 @@ class Fetcher:
     def report_corrupt(self, batch: Batch, index: int) -> None:
         """Drops this node's copy of a page that failed its checksum, and has the owner check its own."""
         self._node.metrics.checksum_failures.inc()
-        self._node.store.drop(batch.rows[index : index + 1])
+        for rows in (batch.rows,) if batch.origin is None else (batch.rows, batch.origin):
+            self._node.store.drop(rows[index : index + 1])
         if batch.link and not batch.link.failure:
             hashes = join_hashes(batch.hashes[index : index + 1])
             batch.link.notify(peer_pb2.Suspect(shelf_id=batch.shelf.spec.id, hashes=hashes))
@@ -146,22 +193,53 @@ class Fetcher:
             self._node.release(np.delete(batch.rows, places))
         # Sealed unchecked: whoever copies a page checks it, against the checksum made when it was stored.
         checksums = unpack_digests(answer.checksums).reshape(answer.pages, shelf.bands)
-        batch.rows = self._node.store.seal(batch.rows[places], batch.hashes[: answer.pages], checksums)
+        rows = batch.rows[places]
+        if not batch.in_place:
+            rows = self._node.store.seal(rows, batch.hashes[: answer.pages], checksums)
+        elif len(rows):
+            self._node.store.table.checksums[rows, band_in(self._node, shelf, rows)[1]] = checksums
+        batch.rows, batch.may_have_more = rows, answer.may_have_more and answer.pages > 0
+        self._landed(batch)
+
+    def _landed(self, batch: Batch) -> None:
         batch.landed = True
-        for holder in batch.holders:
+        for holder in self._node.loads if batch in self._abandoned else batch.holders:
             holder.wake()
+        self._abandoned.discard(batch)
         self._release_if_unheld(batch)
 
+    def _landing_rows(
+        self, shelf: Shelf, pages: int, target: Region | Integers, is_copy: bool = False
+    ) -> Integers:
+        node = self._node
+        if not isinstance(target, Region):
+            node.store.claim(target[:pages])
+            return target[:pages]
+        rows = node.reserve(shelf, pages, target, is_copy)
+        return (
+            rows
+            if len(rows) or target is node.store.host
+            else node.reserve(shelf, pages, node.store.host, is_copy)
+        )
+
+    @property
+    def _may_linger(self) -> bool:
+        return self._node.store.transient_bytes <= _LINGER_SHARE * self._node.store.host.capacity_bytes
+
     def _release_if_unheld(self, batch: Batch) -> None:
-        if batch.landed and not batch.holders:
-            transient = np.any(self._node.store.table.state[batch.rows] == State.TRANSIENT)
+        if not batch.landed or batch.holders:
+            return
+        pages, table = batch.rows, self._node.store.table
+        if batch.origin is not None:
             self._node.release(batch.rows)
-            if transient:
-                store, pages = self._node.store, (batch.shelf, batch.hashes[: len(batch.rows)])
-                if batch.linger and store.transient_bytes <= _LINGER_SHARE * store.capacity_bytes:
-                    asyncio.get_running_loop().call_later(_LINGER_S, self.retire, *pages)
-                else:
-                    self.retire(*pages)
+            pages = batch.origin
+        is_transient = len(pages) and (table.state[pages] == State.TRANSIENT).any()
+        transient = (table.shelf[pages[0]], batch.hashes[: len(pages)]) if is_transient else None
+        self._node.release(pages)
+        if transient and batch.linger and self._may_linger:
+            asyncio.get_running_loop().call_later(_LINGER_S, self.retire, *transient)
+        elif transient:
+            self.retire(*transient)
 
 
 def _leave_room(pull: peer_pb2.Pull, landings: list[tuple[int, int]], pages: int) -> list[tuple[int, int]]:

@@ -22,7 +22,7 @@ class _Offer:
 
 
 class Holds:
-    """Has one claim on each page. An offer's end hides its pages, but a reader's claim keeps the space."""
+    """Has one standing claim on each page. An offer's end hides its pages, but a reader keeps the space."""
 
     def __init__(self, store: Store, release: Callable[[Integers], None]) -> None:
         self.pages = 0
@@ -34,6 +34,7 @@ class Holds:
         """Takes over the caller's claim on `rows`."""
         offer = self._offers.setdefault(hold.name, {}).setdefault(hold.offer_id, _Offer())
         offer.rows.append(rows)
+        self._store.stand(rows)
         self.pages += len(rows)
         self._expire_in(hold.ttl_ms / 1000, hold.name, hold.offer_id)
 
@@ -59,7 +60,7 @@ class Holds:
         offer.timer = asyncio.get_running_loop().call_later(delay_s, self._expire, name, offer_id)
 
     def _expire(self, name: bytes, offer_id: int) -> None:
-        if any((self._store.table.claims[rows] > 1).any() for rows in self._offers[name][offer_id].rows):
+        if any(self._store.in_transfer(rows) for rows in self._offers[name][offer_id].rows):
             self._expire_in(_REPRIEVE_S, name, offer_id)
         else:
             self._end(name, offer_id, "expired")
@@ -71,6 +72,7 @@ class Holds:
         if offer.timer:
             offer.timer.cancel()
         for rows in offer.rows:
+            self._store.unstand(rows)
             self._store.drop(rows)
             self._release(rows)
             self.pages -= len(rows)

@@ -2,60 +2,110 @@
 
 import asyncio
 import time
+from itertools import pairwise
 
 import numpy as np
 
+from kvrouterd.node.allocations import until_unlocked
 from kvrouterd.node.context import NodeContext
+from kvrouterd.store.budgets import Region
 from kvrouterd.store.shelf import ABSENT, Shelf
+from kvrouterd.store.table import State
+from kvrouterd_client._identity import band_digests
+from kvrouterd_client._pool import WRITE_LOCKS
 from kvrouterd_client._proto import common_pb2, engine_pb2
-from kvrouterd_client._wire import leading_true, pack, unpack_digests
+from kvrouterd_client._wire import Integers, leading_true, pack, split_hashes, unpack_digests
 
 _BACKPRESSURE_MS = 500
 _ON_OFFER = "a request with this id is on offer already"
 
 
 class Intake:
+    """With `slots`, the rows of an allocation, the pages are there already and are published in place."""
+
     def __init__(
         self,
         node: NodeContext,
         shelf: Shelf,
-        hashes: list[bytes],
-        hold: engine_pb2.Hold | None,
+        request: engine_pb2.Store,
         lapse_s: float,
+        slots: Integers | None,
     ) -> None:
-        self._node, self._shelf, self._hashes, self._hold = node, shelf, hashes, hold
-        self._started_s = time.monotonic()
-        store = node.store
-        self._use = store.order.begin_use()
-        rows = shelf.find(hashes)
+        self._node, self._shelf, self._hashes = node, shelf, split_hashes(request.hashes)
+        self._hold = request.hold if request.HasField("hold") else None
+        self._in_place, self._started_s = slots is not None, time.monotonic()
+        store, region = node.store, node.memory_region(request.pool)
+        self._use = store.policy.begin_use()
+        rows = shelf.find(self._hashes)
         self._held = rows != ABSENT
-        if hold and self._held.any():
+        missing = np.flatnonzero(~self._held)
+        if self._hold and self._held.any():
             raise ValueError(_ON_OFFER)
+        if slots is not None:
+            if self._hold or len(slots) != len(rows):
+                raise ValueError("publishing takes one slot for each page, and no hold")
+            if store.in_transfer(slots[missing]) or (store.table.state[slots[missing]] != State.HIDDEN).any():
+                raise ValueError("a slot is published as another page, or in use by a transfer")
         # Claimed until the end, so that making room for a prefix's tail cannot evict its head.
         self._claimed = [rows[self._held]]
         store.claim(self._claimed[0])
+        store.policy.touch(self._claimed[0], self._use, np.flatnonzero(self._held))
         store.keep(self._claimed[0])
-        store.order.touch(self._claimed[0], self._use, np.flatnonzero(self._held))
-        missing = np.flatnonzero(~self._held)
-        # Loads come first: they have a request waiting on them.
-        room_pages = 0 if node.room else node.spare_pages(shelf) if node.loads else len(missing)
-        self._unsealed = store.reserve(shelf, min(len(missing), room_pages))
-        self._shed = len(self._unsealed) < len(missing) and bool(node.loads)
+        if slots is None:
+            self._unsealed = self._reserve(len(missing), region)
+        else:
+            self._unsealed = slots[missing]
+            store.claim(self._unsealed)
+        # An offer ends with its node: nothing would make it expire in the next run.
+        store.table.durable[self._unsealed] = not self._hold
+        self.shed = len(self._unsealed) < len(missing) and bool(node.loads)
         self._positions = missing[: len(self._unsealed)]
         self._lost_a_race = self._lapsed = False
         self._timer = asyncio.get_running_loop().call_later(lapse_s, self.lapse)
         self._no_room = node.no_room_for(shelf) if len(self._unsealed) < len(missing) else ""
 
-    @property
-    def may_be_written(self) -> bool:
-        return len(self._unsealed) > 0
+    def _reserve(self, pages: int, region: Region) -> Integers:
+        node, shelf, host = self._node, self._shelf, self._node.store.host
+        on_device = node.reserve(shelf, pages * (region is not host), region)
+        # Loads come first: they have a request waiting on them.
+        room_pages = 0 if node.room else node.spare_pages(shelf) if node.loads else pages
+        return np.concatenate([on_device, node.reserve(shelf, min(pages - len(on_device), room_pages), host)])
 
-    def reserved(self) -> engine_pb2.Reserved:
+    async def until_unwritable(self) -> None:
+        """The client's generation must have been advanced."""
+        if len(self._unsealed) and not self._in_place:
+            offsets = self._node.store.table.offset[self._unsealed]
+            await until_unlocked(self._node, WRITE_LOCKS, int(offsets.min()), int(offsets.max()) + 1)
+
+    def reserved(self, generation: int) -> engine_pb2.Reserved:
         return engine_pb2.Reserved(
             positions=pack(self._positions),
             offsets=pack(self._node.store.table.offset[self._unsealed]),
             held_pages=leading_true(self._held),
+            generation=generation,
+            in_place=self._in_place,
         )
+
+    def write(self, data: bytes, packed_checksums: bytes) -> None:
+        """Seals pages that came in the stream."""
+        spec, (pages, rest) = self._shelf.spec, divmod(len(data), self._shelf.page_bytes)
+        if rest or pages > len(self._unsealed):
+            raise ValueError(
+                f"{len(data)} bytes do not fit {len(self._unsealed)} reserved pages of {spec.page_bytes}"
+            )
+        rows = np.frombuffer(data, np.uint8).reshape(pages, spec.page_bytes)
+        for row, offset in zip(rows, self._node.store.table.offset[self._unsealed].tolist(), strict=False):
+            self._node.pools.view(offset, spec.page_bytes)[:] = row
+        if not packed_checksums:
+            checksums = spec.checksum_masks(
+                [self._hashes[position] for position in self._positions[:pages].tolist()]
+            )
+            for band, (start, end) in enumerate(pairwise(spec.band_starts)):
+                checksums[:, band] ^= np.array(band_digests(rows[:, start:end]), np.uint64)
+            packed_checksums = pack(checksums)
+        if len(packed_checksums) != 8 * pages * self._shelf.bands:
+            raise ValueError(f"the checksums are not those of {pages} pages of {self._shelf.bands} bands")
+        self.seal(packed_checksums)
 
     def seal(self, packed_checksums: bytes) -> None:
         store, checksums = self._node.store, unpack_digests(packed_checksums)
@@ -69,12 +119,14 @@ class Intake:
         written, self._unsealed = self._unsealed[:pages], self._unsealed[pages:]
         hashes = [self._hashes[position] for position in positions.tolist()]
         rows = store.seal(written, hashes, checksums.reshape(pages, self._shelf.bands))
+        store.policy.touch(rows, self._use, positions)
         store.keep(rows)
-        store.order.touch(rows, self._use, positions)
         self._claimed.append(rows)
         self._held[positions] = True
         new_pages = int(np.count_nonzero(rows == written))
-        self._node.metrics.transfer_bytes["store"].inc(new_pages * self._shelf.page_bytes)
+        self._node.metrics.transfer_bytes["store"].inc(
+            new_pages * self._shelf.page_bytes * (not self._in_place)
+        )
         self._lost_a_race |= new_pages < pages
 
     def lapse(self) -> None:
@@ -92,11 +144,11 @@ class Intake:
     def close(self, status: common_pb2.Status) -> engine_pb2.End:
         """Ends every claim. The client must no longer be able to write."""
         end = engine_pb2.End(
-            status=status, pages=leading_true(self._held), backpressure_ms=self._shed * _BACKPRESSURE_MS
+            status=status, pages=leading_true(self._held), backpressure_ms=self.shed * _BACKPRESSURE_MS
         )
         if status == common_pb2.STATUS_OK and self._lapsed:
             end.status, end.detail = common_pb2.STATUS_TIMEOUT, "finished long after its deadline"
-        elif status == common_pb2.STATUS_OK and self.may_be_written:
+        elif status == common_pb2.STATUS_OK and len(self._unsealed):
             end.status, end.detail = common_pb2.STATUS_CANCELLED, "finished with pages unsealed"
         elif status == common_pb2.STATUS_OK and self._no_room:
             end.status, end.detail = common_pb2.STATUS_FULL, self._no_room

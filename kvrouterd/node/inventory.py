@@ -130,8 +130,8 @@ class Inventory:
         """Records a slice at each step. The journal orders each among the changes made meanwhile."""
         store = self._node.store
         for row in range(0, len(store.table.state), REPORT_PAGES):
-            for shelf, hashes in store.kept_in(row, row + REPORT_PAGES):
-                journal.record(shelf.spec, common_pb2.TIER_HOST, hashes, True)
+            for shelf, region, hashes in store.kept_in(row, row + REPORT_PAGES):
+                journal.record(shelf.spec, region.tier, hashes, True)
             yield True
         if engine := self._engine:
             hashes = list(engine.copies)

@@ -16,24 +16,25 @@ from itertools import count
 
 import numpy as np
 
-from kvrouterd.node.assembly import Assembly
 from kvrouterd.node.batch import Batch
 from kvrouterd.node.context import NodeContext
 from kvrouterd.node.fetcher import Fetcher
+from kvrouterd.node.keeping import Keeper
 from kvrouterd.node.locator import Locator
 from kvrouterd.node.lookup import explain_miss
 from kvrouterd.node.owners import OwnerChoice
 from kvrouterd.node.peer_link import MAX_PULL_PAGES
+from kvrouterd.node.staging import band_in
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.table import State
 from kvrouterd_client._proto import common_pb2, engine_pb2
-from kvrouterd_client._wire import Integers, leading_true, pack, split_hashes
+from kvrouterd_client._wire import POOL_SHIFT, Digests, Integers, leading_true, pack, split_hashes
 
 # Pieces start small, so that the client can start early, and double up to the size at which their
 # four control messages stop mattering.
 _FIRST_PIECE_BYTES = 2 << 20
-_PIECE_BYTES = 16 << 20
+PIECE_BYTES = 16 << 20
 _WINDOW_PIECES = 3
 # How long a load waits on a silent owner while another has the pages, and for room in the pool.
 _PATIENCE_S = 0.5
@@ -47,6 +48,8 @@ class _Obstacle(Enum):
     OWNERS_UNKNOWN = auto()
     NO_OWNER = auto()
     NO_ROOM = auto()
+    ROOM_IS_COMING = auto()
+    SLOTS_ARE_BUSY = auto()
 
 
 @dataclass(eq=False)
@@ -69,7 +72,10 @@ class Load:
         shelf: Shelf,
         request: engine_pb2.Load,
         emit: Callable[[engine_pb2.Chunk | engine_pb2.End], None],
+        slots: Integers | None = None,
+        max_piece_bytes: int = PIECE_BYTES,
     ) -> None:
+        """`slots` are the rows of an allocation, for a direct delivery."""
         self.inherited: list[tuple[Shelf, list[bytes]]] = []
         self._node, self._fetcher, self._locator, self._shelf, self._emit = (
             node,
@@ -80,32 +86,43 @@ class Load:
         )
         self._hashes = split_hashes(request.hashes)
         self._started_s, self._timeout_s = time.monotonic(), request.timeout_ms / 1000
-        self._keep = request.keep if request.HasField("keep") else None
+        self._slots, self._region = slots, node.memory_region(request.pool)
+        if slots is not None and len(slots) != len(self._hashes):
+            raise ValueError(f"got {len(self._hashes)} pages but {len(slots)} slots")
         self._linger, self._hint_json, self._is_claim = request.linger, request.hint_json, request.hold_ms > 0
         self._passes = shelf.bands if request.layerwise else 1
         self._owners = OwnerChoice(fetcher.is_suspect)
         self._bad_copies = list(request.avoid)
-        self._id, self._use = next(_load_ids), node.store.order.begin_use()
+        self._id, self._use = next(_load_ids), node.store.policy.begin_use()
         # Pages from `end.pages` on are out of reach, for the reason that it gives.
         self._end = engine_pb2.End(status=common_pb2.STATUS_OK, pages=len(self._hashes))
         self._next_band = self._next_page = self._delivered_pages = 0
         self._piece_bytes = _FIRST_PIECE_BYTES
         self._ahead: deque[_Piece] = deque()
         self._lent: deque[_Piece] = deque()
-        self._assembly: Assembly | None = None
+        self._has_waited_for_spill = False
         self._difference = ""
         self._changed = asyncio.Event()
-        self._window_bytes = node.window_bytes
-        self._local_rows = self._protect_local_pages()
+        self._max_piece_bytes = min(max_piece_bytes, node.window_bytes // _WINDOW_PIECES)
+        rows = shelf.find(self._hashes)
+        keep = False if slots is not None else request.keep if request.HasField("keep") else None
+        self._keeper = Keeper(
+            node, shelf, self._hashes, rows, self._use, self._region, keep, self._passes > 1
+        )
+        self._local_rows = self._protect_local_pages(rows)
         node.loads.add(self)
         self._task = spawn(self._run())
+
+    @property
+    def is_claim(self) -> bool:
+        return self._is_claim
 
     def wake(self) -> None:
         self._changed.set()
 
     @property
     def promised_bytes(self) -> int:
-        return self._missing_bytes if self._keep and not self._assembly else 0
+        return self._keeper.promised_bytes
 
     def will_need(self, shelf: Shelf, page_hash: bytes) -> bool:
         if shelf.spec is not self._shelf.spec or self._next_band >= self._passes:
@@ -115,6 +132,16 @@ class Load:
         page = self._page_by_hash.get(page_hash, self._end.pages)
         band = self._passes - 1 if shelf.band is None else shelf.band
         return page < self._end.pages and (band, page) >= (self._next_band, self._next_page)
+
+    def checksum_masks(self, first_page: int, pages: int) -> Digests:
+        return self._shelf.spec.checksum_masks(self._hashes[first_page : first_page + pages])
+
+    @property
+    def band_starts(self) -> tuple[int, ...]:
+        return self._shelf.spec.band_starts
+
+    def writes_to(self, slots: Integers) -> bool:
+        return self._slots is not None and bool(np.isin(self._slots, slots).any())
 
     def release_oldest(self) -> None:
         if not self._lent:
@@ -126,8 +153,7 @@ class Load:
         for piece in self._lent:
             if 0 <= (index := page - piece.first_page) < piece.pages:
                 self._fetcher.report_corrupt(piece.batch, piece.first_index + index)
-                if self._assembly:
-                    self._assembly.discard(page)
+                self._keeper.discard(page)
                 return
 
     def close(self, status: int) -> None:
@@ -138,8 +164,7 @@ class Load:
         self._node.release(self._local_rows)
         self._let_go(self._ahead)
         self._let_go(self._lent)
-        if self._assembly:
-            self._assembly.close()
+        self._keeper.close()
         for shelf, hashes in self.inherited:
             self._fetcher.retire(shelf, hashes)
         self._node.metrics.load_pages["none"].inc(len(self._hashes) - self._delivered_pages)
@@ -157,24 +182,17 @@ class Load:
     def _remaining_s(self) -> float:
         return self._started_s + self._timeout_s - time.monotonic()
 
-    def _protect_local_pages(self) -> Integers:
+    def _protect_local_pages(self, rows: Integers) -> Integers:
         """Claims the kept pages that are here, so that they last until their turn."""
-        store = self._node.store
-        rows = self._shelf.find(self._hashes)
-        positions = np.flatnonzero(rows != ABSENT)
-        self._missing_bytes = (len(rows) - len(positions)) * self._shelf.page_bytes
-        if not len(positions):
+        node, store = self._node, self._node.store
+        if not len(positions := np.flatnonzero(rows != ABSENT)):
             return rows[:0]
         rows = rows[positions]
-        store.order.touch(rows, self._use, positions)
-        claimed: Integers = rows[store.table.state[rows] == State.KEPT][
-            : 0 if self._is_claim else self._spare_pages()
-        ]
+        store.policy.touch(rows, self._use, positions)
+        claimed: Integers = rows[store.table.state[rows] == State.KEPT]
+        claimed = claimed[: 0 if self._is_claim else node.spare_pages(self._shelf)]
         store.claim(claimed)
         return claimed
-
-    def _spare_pages(self) -> int:
-        return self._node.spare_pages(self._shelf)
 
     async def _run(self) -> None:
         try:
@@ -210,7 +228,12 @@ class Load:
                     status,
                     self._owners.failure or self._difference or f"no node holds page {self._next_page}",
                 )
-            elif self._lent and not self._is_claim:
+            elif obstacle is _Obstacle.ROOM_IS_COMING:
+                await self._node.make_room(
+                    self._region, self._max_piece_bytes, min(_PATIENCE_S, self._timeout_s / 4)
+                )
+                self._has_waited_for_spill = True
+            elif obstacle is _Obstacle.SLOTS_ARE_BUSY or (self._lent and not self._is_claim):
                 await self._changed.wait()
             else:
                 await self._wait_for_room()
@@ -222,32 +245,54 @@ class Load:
             return _Obstacle.NONE_LEFT
         if len(self._ahead) + (0 if self._is_claim else len(self._lent)) >= _WINDOW_PIECES:
             return _Obstacle.WINDOW_FULL
-        fetcher, page = self._fetcher, self._next_page
-        shelf, piece_bytes = self._next_shelf, min(self._piece_bytes, self._window_bytes // _WINDOW_PIECES)
-        pages = min(max(1, piece_bytes // shelf.page_bytes), MAX_PULL_PAGES, self._end.pages - page)
-        if self._is_claim and not (pages := min(pages, self._spare_pages())):
+        if self._slots is not None and self._fetcher.may_write(self._slots):
+            return _Obstacle.SLOTS_ARE_BUSY
+        page, piece_bytes = self._next_page, min(self._piece_bytes, self._max_piece_bytes)
+        pages = min(
+            max(1, piece_bytes // self._next_shelf.page_bytes), MAX_PULL_PAGES, self._end.pages - page
+        )
+        if self._is_claim and not (pages := min(pages, self._node.spare_pages(self._shelf))):
             return _Obstacle.NO_ROOM
-        hashes = self._hashes[page : page + pages]
-        batch: Batch | None
-        if hashes[0] in self._shelf.row_by_hash:
-            batch = fetcher.claim_local(self._shelf, hashes)
-        elif hashes[0] in shelf.row_by_hash:
-            batch = fetcher.claim_local(shelf, hashes)
-        elif not (batch := fetcher.in_flight(shelf, hashes[0], self._owners.shunned)):
-            if not self._owners.located:
-                return _Obstacle.OWNERS_UNKNOWN
-            if not (owner := self._owners.best(page)):
-                return _Obstacle.OWNERS_UNKNOWN if self._owners.partial else _Obstacle.NO_OWNER
-            if not self._node.room.is_next(self._changed):
-                return _Obstacle.NO_ROOM
-            wanted = leading_true(owner.holds[page : page + pages] & (self._shelf.find(hashes) == ABSENT))
-            self._prepare_to_keep()
-            if not (batch := fetcher.pull(owner, shelf, hashes[:wanted], self._id, page)):
-                return _Obstacle.NO_ROOM
-            self._missing_bytes = max(0, self._missing_bytes - len(batch.hashes) * shelf.page_bytes)
+        if isinstance(batch := self._find(page, self._hashes[page : page + pages]), _Obstacle):
+            return batch
         self._node.room.leave(self._changed)
         self._take(batch)
         return None
+
+    def _find(self, page: int, hashes: list[bytes]) -> Batch | _Obstacle:
+        """Pages that the client can read as they are, or else pages that start to land for it."""
+        node, fetcher, shelf, owner = self._node, self._fetcher, self._next_shelf, None
+        here = next((each for each in (self._shelf, shelf) if hashes[0] in each.row_by_hash), None)
+        if self._slots is None:
+            if here and node.store.region_of(here.row_by_hash[hashes[0]]) in (node.store.host, self._region):
+                return fetcher.claim_local(here, hashes)
+            if not here and (
+                shared := fetcher.in_flight(shelf, hashes[0], self._owners.shunned, self._region.number)
+            ):
+                return shared
+        if not here and not (owner := self._owners.best(page) if self._owners.located else None):
+            is_final = self._owners.located and not self._owners.partial
+            return _Obstacle.NO_OWNER if is_final else _Obstacle.OWNERS_UNKNOWN
+        if self._slots is None:
+            if not node.room.is_next(self._changed):
+                return _Obstacle.NO_ROOM
+            if not self._has_waited_for_spill and node.would_lose_pages(
+                self._region, len(hashes) * shelf.page_bytes
+            ):
+                return _Obstacle.ROOM_IS_COMING
+        target = self._region if self._slots is None else self._slots[page:]
+        self._keeper.prepare()
+        if owner:
+            wanted = leading_true(
+                owner.holds[page : page + len(hashes)] & (self._shelf.find(hashes) == ABSENT)
+            )
+            batch = fetcher.pull(owner, shelf, hashes[:wanted], target, self._id, page)
+        else:
+            batch = fetcher.stage(here or shelf, shelf, hashes, target)
+        if not batch:
+            return _Obstacle.NO_ROOM
+        self._keeper.took(batch)
+        return batch
 
     def _take(self, batch: Batch) -> None:
         page = self._next_page
@@ -261,19 +306,23 @@ class Load:
         batch.linger |= self._linger
         self._ahead.append(_Piece(batch, index, self._next_band, page, pages))
         self._next_page += pages
-        self._piece_bytes = min(2 * self._piece_bytes, _PIECE_BYTES)
+        self._piece_bytes = min(2 * self._piece_bytes, self._max_piece_bytes)
+        self._has_waited_for_spill = False
 
     def _hand_over(self, piece: _Piece) -> None:
-        batch, asked = piece.batch, piece.pages
-        piece.pages = min(asked, max(0, len(batch.rows) - piece.first_index))
-        if piece.pages < asked:
-            assert batch.link, "a local batch is never short"
-            stop = piece.first_page + piece.pages
+        batch, asked, store = piece.batch, piece.pages, self._node.store
+        piece.pages = arrived = min(asked, max(0, len(batch.rows) - piece.first_index))
+        if len(store.regions) > 1 and not batch.in_place:
+            # A page that another writer sealed first may be in a pool that this client cannot read.
+            pools = store.table.offset[batch.rows[piece.first_index :][:arrived]] >> POOL_SHIFT
+            piece.pages = leading_true((pools == 0) | (pools == self._region.number))
+        if arrived < asked and batch.link:
             if batch.failure:
                 self._owners.failed(batch.link.incarnation, batch.failure)
-            elif piece.first_index <= len(batch.rows):
-                self._owners.lacks(batch.link.incarnation, stop)
-            self._rewind(piece.band, stop)
+            elif piece.first_index <= len(batch.rows) and not batch.may_have_more:
+                self._owners.lacks(batch.link.incarnation, piece.first_page + arrived)
+        if piece.pages < asked:
+            self._rewind(piece.band, piece.first_page + piece.pages)
         if piece.pages:
             self._lent.append(piece)
             self._emit(self._chunk(piece))
@@ -281,42 +330,32 @@ class Load:
             self._fetcher.leave(batch, self)
 
     def _chunk(self, piece: _Piece) -> engine_pb2.Chunk:
-        store, batch, starts = self._node.store, piece.batch, self._shelf.spec.band_starts
-        rows = batch.rows[piece.first_index : piece.first_index + piece.pages]
-        bands = self._shelf.bands if self._passes == 1 else 1
-        # Where the delivered bands lie in the rows, which are whole pages or that band alone.
-        column = piece.band if batch.shelf.band is None else 0
-        store.order.touch(rows, self._use, np.arange(piece.first_page, piece.first_page + piece.pages))
-        if batch.remote and self._prepare_to_keep():
-            if batch.shelf.band is None:
-                store.keep(rows)
-            elif self._assembly:
-                self._assembly.add(piece.band, piece.first_page, rows)
-        metrics, source = self._node.metrics, "remote" if batch.remote else "local"
-        metrics.transfer_bytes[f"{source}_deliver"].inc(
-            len(rows) * (starts[piece.band + bands] - starts[piece.band])
+        node, batch, taken = (
+            self._node,
+            piece.batch,
+            slice(piece.first_index, piece.first_index + piece.pages),
         )
+        rows, shelf = batch.rows[taken], self._shelf.of_band(piece.band if self._passes > 1 else None)
+        if batch.origin is None and not batch.in_place:
+            node.store.policy.touch(
+                rows, self._use, np.arange(piece.first_page, piece.first_page + piece.pages)
+            )
+        self._keeper.arrived(batch, taken, piece.band, piece.first_page)
+        source = "remote" if batch.remote else "local"
+        node.metrics.transfer_bytes[f"{source}_deliver"].inc(len(rows) * shelf.page_bytes)
         if piece.band == self._passes - 1:
-            metrics.load_pages[source].inc(len(rows))
+            node.metrics.load_pages[source].inc(len(rows))
             self._delivered_pages += len(rows)
+        offsets, columns = band_in(node, shelf, rows)
         return engine_pb2.Chunk(
             first_page=piece.first_page,
             first_band=piece.band,
-            bands=bands,
-            offsets=pack(store.table.offset[rows] + starts[column]),
-            checksums=pack(store.table.checksums[rows, column : column + bands]),
+            bands=shelf.bands,
+            offsets=pack(offsets),
+            checksums=pack(node.store.table.checksums[rows, columns]),
             source=batch.link.incarnation if batch.link else 0,
+            in_place=batch.in_place,
         )
-
-    def _prepare_to_keep(self) -> bool:
-        if self._keep is None:
-            # Bands pass through the pool beside the pages that they are assembled into.
-            passing_bytes = min(self._window_bytes, self._missing_bytes) if self._passes > 1 else 0
-            promised_bytes = sum(load.promised_bytes for load in self._node.loads)
-            self._keep = self._missing_bytes + passing_bytes + promised_bytes <= self._node.store.free_bytes
-        if self._keep and self._passes > 1 and not self._assembly:
-            self._assembly = Assembly(self._node, self._shelf, self._hashes, self._use, self._spare_pages())
-        return self._keep
 
     async def _locate(self) -> None:
         spec = self._shelf.spec
@@ -333,7 +372,9 @@ class Load:
 
     async def _wait_for_owner(self, piece: _Piece) -> None:
         link, patience_s = piece.batch.link, min(_PATIENCE_S, self._timeout_s / 3)
-        assert link, "only a fetched batch has yet to land"
+        if not link:
+            await self._changed.wait()
+            return
         if link.failure:
             # UCX may hold the buffers for a while yet. The batch keeps them; the load need not wait.
             cause = link.failure
@@ -346,13 +387,15 @@ class Load:
             await self._changed.wait()
             timer.cancel()
             return
+        if piece.batch.in_place:  # The next owner cannot write the slots while this one might.
+            link.fail("it stalled during a direct delivery")
         self._fetcher.suspect(link.incarnation)
         self._owners.failed(link.incarnation, cause)
         self._rewind(piece.band, piece.first_page)
 
     async def _wait_for_room(self) -> None:
         node, patience_s = self._node, min(_PATIENCE_S, self._timeout_s / 2)
-        could_fit = self._next_shelf.page_bytes <= node.store.capacity_bytes
+        could_fit = self._next_shelf.page_bytes <= node.store.host.capacity_bytes
         if not (could_fit and await node.room.wait(self._changed, patience_s)):
             node.room.leave(self._changed)
             self._stop_short(common_pb2.STATUS_FULL, node.no_room_for(self._shelf))

@@ -20,7 +20,7 @@ from kvrouterd.serving.streams import (
     describe,
 )
 from kvrouterd_client._identity import Shard, ShelfSpec, any_of
-from kvrouterd_client._proto import peer_pb2, peer_pb2_grpc, router_pb2, router_pb2_grpc
+from kvrouterd_client._proto import common_pb2, peer_pb2, peer_pb2_grpc, router_pb2, router_pb2_grpc
 from kvrouterd_client._wire import Flags, join_hashes, pack
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ _PATIENCE_S = 1.0
 _HINT_PATIENCE_S = 0.2
 _HINT_RETRY_S = 5.0
 _MAX_HINT_SOURCES = 256
+_DISK_STEPS = 3
 
 
 @dataclass(eq=False)
@@ -135,7 +136,15 @@ class Locator:
 
     def _owners(self, answer: router_pb2.Holdings, pages: int) -> list[Owner]:
         others = (holding for holding in answer.holdings if holding.node.incarnation != self._own.incarnation)
-        return [_owner(holding, pages, distance(self._own, holding.node)) for holding in others]
+        # Any node's memory is nearer than a disk.
+        return [
+            _owner(
+                each,
+                pages,
+                distance(self._own, each.node) + _DISK_STEPS * (each.tier == common_pb2.TIER_DISK),
+            )
+            for each in others
+        ]
 
     def _in_order(self) -> list[Address]:
         if (known := self._routers.addresses) != set(self._order):

@@ -8,7 +8,10 @@ from prometheus_client.registry import Collector
 
 from kvrouterd.node import hints
 from kvrouterd.node.holds import Holds
+from kvrouterd.node.pins import Pins
+from kvrouterd.pools.disk import DiskPool
 from kvrouterd.serving.daemon import LATENCY_BUCKETS_S, new_registry
+from kvrouterd.store.budgets import Region
 from kvrouterd.store.shelf import Shelf
 from kvrouterd.store.store import Store
 from kvrouterd_client._proto import common_pb2
@@ -18,12 +21,29 @@ _OPERATIONS = ("store", "lookup", "load", "source_write")
 _OUTCOMES: dict[int, str] = {
     status: name.removeprefix("STATUS_").lower() for name, status in common_pb2.Status.items() if status
 }
+_TIERS = {common_pb2.TIER_GPU: "gpu", common_pb2.TIER_HOST: "host", common_pb2.TIER_DISK: "disk"}
+_POOL_METRICS: list[
+    tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, Callable[[Region], int]]
+] = [
+    (GaugeMetricFamily, "pool_capacity_bytes", "The pool's size.", lambda pool: pool.capacity_bytes),
+    (
+        GaugeMetricFamily,
+        "pool_used_bytes",
+        "Pool space in use.",
+        lambda pool: pool.capacity_bytes - pool.free_bytes,
+    ),
+    (GaugeMetricFamily, "pool_pages", "Pages held and announced.", lambda pool: pool.kept_pages),
+    (CounterMetricFamily, "evicted_pages", "Pages dropped to make room.", lambda pool: pool.evicted_pages),
+    (CounterMetricFamily, "spilled_pages", "Pages moved to the tier below.", lambda pool: pool.spilled_pages),
+]
 
 
 class NodeMetrics:
-    def __init__(self, store: Store, holds: Holds, shelves: Mapping[bytes, Shelf]) -> None:
+    def __init__(
+        self, store: Store, holds: Holds, pins: Pins, shelves: Mapping[bytes, Shelf], disk: DiskPool | None
+    ) -> None:
         self.registry = new_registry("node")
-        self.registry.register(_StoreCollector(store, holds, shelves))
+        self.registry.register(_StoreCollector(store, holds, pins, shelves, disk))
         operations = Counter(
             "kvrouterd_operations", "Finished operations.", ["op", "outcome"], registry=self.registry
         )
@@ -77,6 +97,12 @@ class NodeMetrics:
         self.engine_event_errors = self._counter(
             "kvrouterd_engine_event_errors", "Gaps and malformed batches in the engine's KV events."
         )
+        self.disk_read_bytes = self._counter(
+            "kvrouterd_disk_read_bytes", "Page bytes read from the disk pool."
+        )
+        self.allocated_bytes = Gauge(
+            "kvrouterd_allocated_bytes", "Pool space that serves as engines' slots.", registry=self.registry
+        )
         self.clients = Gauge("kvrouterd_clients", "Connected clients.", registry=self.registry)
         self.routers_connected = Gauge(
             "kvrouterd_routers_connected", "Routers that the inventory reaches.", registry=self.registry
@@ -98,12 +124,14 @@ class NodeMetrics:
 
 
 class _StoreCollector(Collector):
-    def __init__(self, store: Store, holds: Holds, shelves: Mapping[bytes, Shelf]) -> None:
-        self._store, self._holds, self._shelves = store, holds, shelves
+    def __init__(
+        self, store: Store, holds: Holds, pins: Pins, shelves: Mapping[bytes, Shelf], disk: DiskPool | None
+    ) -> None:
+        self._store, self._holds, self._pins, self._shelves, self._disk = store, holds, pins, shelves, disk
 
     def collect(self) -> Iterator[Metric]:
         store = self._store
-        claimed_pages = store.claimed_pages - self._holds.pages
+        claimed_pages = store.in_transfer(slice(None))
         yield GaugeMetricFamily("kvrouterd_claimed_pages", "Pages in use by a transfer.", claimed_pages)
         yield GaugeMetricFamily("kvrouterd_offered_pages", "Pages held for handoffs.", self._holds.pages)
         yield _labelled(
@@ -116,18 +144,36 @@ class _StoreCollector(Collector):
         yield _labelled(
             GaugeMetricFamily, "domain_bytes", "Pool space of each domain.", "domain", domain_bytes
         )
-        for family, name, meaning, value in (
-            (GaugeMetricFamily, "pool_capacity_bytes", "The pool's size.", store.capacity_bytes),
+        yield GaugeMetricFamily(
+            "kvrouterd_pinned_pages", "Pages that an operator has pinned.", len(self._pins)
+        )
+        disk = self._disk
+        yield CounterMetricFamily(
+            "kvrouterd_disk_errors", "Failed reads and writes of the disk pool.", disk.errors if disk else 0
+        )
+        yield GaugeMetricFamily(
+            "kvrouterd_disk_degraded",
+            "1 while the disk pool takes no pages, after an error.",
+            bool(disk and not disk.is_writable),
+        )
+        for name, meaning, values in (
             (
-                GaugeMetricFamily,
-                "pool_used_bytes",
-                "Pool space in use.",
-                store.capacity_bytes - store.free_bytes,
+                "quota_bytes",
+                "Each tenant's quota.",
+                {name: quota.limit_bytes for name, quota in store.quotas.items()},
             ),
-            (GaugeMetricFamily, "pool_pages", "Pages held and announced.", store.kept_pages),
-            (CounterMetricFamily, "evicted_pages", "Pages dropped to make room.", store.evicted_pages),
+            (
+                "quota_used_bytes",
+                "Its use of that.",
+                {name: quota.used_bytes for name, quota in store.quotas.items()},
+            ),
         ):
-            yield _labelled(family, name, meaning, "tier", {"host": value})
+            yield _labelled(GaugeMetricFamily, name, meaning, "tenant", values)
+        for family, name, meaning, measure in _POOL_METRICS:
+            by_tier = dict.fromkeys(_TIERS.values(), 0)
+            for region in store.regions:
+                by_tier[_TIERS[region.tier]] += measure(region)
+            yield _labelled(family, name, meaning, "tier", by_tier)
 
 
 class _PeerCollector(Collector):

@@ -9,18 +9,21 @@ import numpy as np
 
 from kvrouterd.node import peer_link
 from kvrouterd.node.context import NodeContext
-from kvrouterd.node.shipment import PackingBuffers, Shipment
+from kvrouterd.node.shipment import PackingBuffers, Shipment, needs_staging
+from kvrouterd.node.staging import Staging, can_stage
+from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import Outbox, messages, read, until_first_ends
-from kvrouterd.store.shelf import Shelf
+from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.transport.ucx import Endpoint
 from kvrouterd_client._proto import common_pb2, peer_pb2, router_pb2
-from kvrouterd_client._wire import MAX_REQUEST_PAGES, split_hashes
+from kvrouterd_client._wire import MAX_REQUEST_PAGES, Integers, leading_true, split_hashes
 
 # A reader's further pulls wait in its stream while this much is in flight.
 _MAX_LINK_BYTES = 64 << 20
 _MAX_LINK_PULLS = 256
 _REMEMBERED_LOADS = 256
+_STAGING_PATIENCE_S = 0.25
 
 
 class PeerService:
@@ -91,7 +94,7 @@ class _ReaderLink:
                 while self._sending_bytes >= _MAX_LINK_BYTES or self._watchdog.in_flight >= _MAX_LINK_PULLS:
                     self._sent.clear()
                     await self._sent.wait()
-                self._answer(pull)
+                await self._answer(pull)
 
     def _check(self, suspect: peer_pb2.Suspect) -> None:
         hashes = split_hashes(suspect.hashes)
@@ -99,20 +102,53 @@ class _ReaderLink:
             _check_size(len(hashes), shelf.page_bytes)
             self._node.metrics.checksum_failures.inc(self._node.drop_if_corrupt(shelf, hashes))
 
-    def _answer(self, pull: peer_pb2.Pull) -> None:
+    async def _answer(self, pull: peer_pb2.Pull) -> None:
         node, hashes, started_s = self._node, split_hashes(pull.hashes), time.monotonic()
         shelf = node.shelves.get(pull.shelf_id)
         _check_pull(pull, len(hashes), shelf)
-        shipment = Shipment(node, self._buffers, shelf, hashes, pull)
-        rows, size_bytes = shipment.rows, len(shipment.rows) * shipment.page_bytes
-        node.store.order.touch(rows, self._use(pull.load_id), pull.position + np.arange(len(rows)))
+        rows = shelf.find(hashes) if shelf else np.zeros(0, np.int64)
+        rows = rows[: leading_true(rows != ABSENT)]
+        node.store.claim(rows)
+        node.store.policy.touch(rows, self._use(pull.load_id), pull.position + np.arange(len(rows)))
+        shelf = shelf and shelf.of_band(pull.band if pull.HasField("band") else None)
+        if shelf and needs_staging(node, shelf, rows, pull):
+            # In a task of its own, because the copy must end before its rows are released.
+            await asyncio.shield(spawn(self._stage_and_send(shelf, rows, pull, started_s)))
+        else:
+            self._send(shelf, rows, pull, started_s)
+
+    async def _stage_and_send(
+        self, shelf: Shelf, origin: Integers, pull: peer_pb2.Pull, started_s: float
+    ) -> None:
+        node, host = self._node, self._node.store.host
+        await node.make_room(host, len(origin) * shelf.page_bytes, _STAGING_PATIENCE_S)
+        # Other links and loads give their space back within moments.
+        while time.monotonic() < started_s + 2 * _STAGING_PATIENCE_S and not (
+            can_stage(node) and host.capacity_bytes - host.claimed_bytes >= len(origin) * shelf.page_bytes
+        ):
+            if not self._watchdog.in_flight and not node.staging_bytes and not node.loads:
+                break
+            await asyncio.sleep(0.002)
+        rows = node.reserve(shelf, len(origin) * can_stage(node), host, is_copy=True)
+        if len(rows) and not await Staging(node, shelf, origin[: len(rows)], rows).copy():
+            node.release(rows)
+            rows = rows[:0]
+        node.release(origin)
+        self._send(shelf, rows, pull, started_s, is_cut=len(rows) < len(origin))
+
+    def _send(
+        self, shelf: Shelf | None, rows: Integers, pull: peer_pb2.Pull, started_s: float, is_cut: bool = False
+    ) -> None:
+        node, shipment = self._node, Shipment(self._node, self._buffers, shelf, rows, pull)
+        shipment.answer.may_have_more = is_cut and len(rows) > 0
+        size_bytes = len(rows) * shipment.page_bytes
 
         def on_sent(error: str | None) -> None:
             shipment.release()
             self._sending_bytes -= size_bytes
             self._watchdog.ended()
             self._sent.set()
-            status = common_pb2.STATUS_OK if len(rows) == len(hashes) else common_pb2.STATUS_MISS
+            status = common_pb2.STATUS_OK if len(rows) == sum(pull.message_pages) else common_pb2.STATUS_MISS
             status = common_pb2.STATUS_UNAVAILABLE if error else status
             node.metrics.transfer_bytes["source_write"].inc(0 if error else size_bytes)
             node.metrics.finished("source_write", status, time.monotonic() - started_s)
@@ -124,7 +160,7 @@ class _ReaderLink:
 
     def _use(self, load_id: int) -> int:
         if load_id not in self._use_by_load:
-            self._use_by_load[load_id] = self._node.store.order.begin_use()
+            self._use_by_load[load_id] = self._node.store.policy.begin_use()
             if len(self._use_by_load) > _REMEMBERED_LOADS:
                 self._use_by_load.popitem(last=False)
         return self._use_by_load[load_id]

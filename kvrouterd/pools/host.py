@@ -1,14 +1,17 @@
 """The host pool: one file in the state folder, which the node and its clients map."""
 
 import errno
-import fcntl
 import logging
 import os
+import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from kvrouterd.errors import StartupError
+from kvrouterd.pools.folders import has_format
 from kvrouterd_client import _pool
 from kvrouterd_client._wire import Bytes
 
@@ -18,12 +21,16 @@ FILE_NAME = "host.pool"
 
 
 class HostPool:
-    def __init__(self, path: Path, descriptor: int, memory: Bytes, incarnation: int) -> None:
+    def __init__(self, path: Path, memory: Bytes, incarnation: int) -> None:
         self.path = path
-        self._descriptor = descriptor
+        self.locks = _pool.PoolLocks(path)
+        self.locks.lock(0, 1)
         header, self.pages = _pool.split(memory)
-        header[:3] = [_pool.MAGIC, _pool.FORMAT_VERSION, incarnation]
         self._generations = header[_pool.GENERATIONS_WORD :]
+        # Every claim of an earlier run ends here.
+        self._generations += np.uint64(1)
+        self.id = int(header[3]) or 1 + secrets.randbits(63)
+        header[:4] = [_pool.MAGIC, _pool.FORMAT_VERSION, incarnation, self.id]
         _pool.populate(self.pages)
 
     def generation(self, index: int) -> int:
@@ -33,39 +40,53 @@ class HostPool:
         """Tells a session's client, even a frozen one, that its claims are about to lapse."""
         self._generations[index] += 1
 
-    def is_locked(self, offset: int) -> bool:
-        return _pool.is_locked(self._descriptor, offset)
+    def locked(self, kind: int, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """The parts of a range of offsets on which clients hold one kind of lock."""
+        return ((first - kind, last - kind) for first, last in self.locks.of_others(kind + start, kind + end))
 
 
 @contextmanager
-def create_host_pool(state_dir: Path, size_bytes: int, incarnation: int) -> Iterator[HostPool]:
-    """Each run gets a new file, so a client of an earlier run can neither read nor write this one."""
-    path = state_dir.absolute() / FILE_NAME
-    with ExitStack() as cleanup:
-        try:
-            state_dir.mkdir(mode=0o755, parents=True, exist_ok=True)
-            folder = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)
-            cleanup.callback(os.close, folder)
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+def open_host_pool(
+    state_dir: Path, size_bytes: int, incarnation: int, start_empty: bool
+) -> Iterator[HostPool]:
+    """Takes over the file of an earlier run where it can. The caller must have locked the folder."""
+    path, needed_bytes = state_dir.absolute() / FILE_NAME, _pool.HEADER_BYTES + size_bytes
+    try:
+        # Replaced, never cut short or wiped, since a client of the earlier run may have it mapped.
+        if is_new := start_empty or not _can_reuse(path, needed_bytes):
             path.unlink(missing_ok=True)
-            descriptor = os.open(
-                path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666
-            )  # Less the umask: --file-mode.
-            cleanup.callback(os.close, descriptor)
-            cleanup.callback(path.unlink, missing_ok=True)
-            memory = _allocate(descriptor, _pool.HEADER_BYTES + size_bytes, state_dir)
-            pool = HostPool(path, descriptor, memory, incarnation)
-        except BlockingIOError:
-            raise StartupError(f"another node is using --state-dir {state_dir}") from None
-        except OSError as error:
-            raise StartupError(f"cannot create the host pool in {state_dir}: {error.strerror}") from None
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+            try:
+                pool = HostPool(path, _allocate(file.fileno(), needed_bytes, state_dir), incarnation)
+            except BaseException:
+                if is_new:
+                    path.unlink()
+                raise
+    except OSError as error:
+        raise StartupError(f"cannot create the host pool in {state_dir}: {error.strerror}") from None
+    with closing(pool.locks):
         yield pool
+
+
+def _can_reuse(path: Path, needed_bytes: int) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        if not has_format(path, file.read(16), _pool.MAGIC, _pool.FORMAT_VERSION):
+            return False
+    if (old_bytes := path.stat().st_size) != needed_bytes:
+        log.warning(
+            "the host pool was %d bytes and is now %d, so it %s",
+            *(old_bytes - _pool.HEADER_BYTES, needed_bytes - _pool.HEADER_BYTES),
+            "keeps its pages" if old_bytes < needed_bytes else "starts empty",
+        )
+    return old_bytes <= needed_bytes
 
 
 def _allocate(descriptor: int, needed_bytes: int, state_dir: Path) -> Bytes:
     """Takes all the space now: running out later would be a SIGBUS in whoever touched it."""
-    space = os.fstatvfs(descriptor)
-    free_bytes = space.f_bavail * space.f_frsize
+    space, file = os.fstatvfs(descriptor), os.fstat(descriptor)
+    free_bytes = space.f_bavail * space.f_frsize + 512 * file.st_blocks
     refusal = StartupError(
         f"the host pool needs {needed_bytes} bytes, but {state_dir} has {free_bytes} free: "
         "lower --host-pool or choose another --state-dir"
@@ -76,7 +97,7 @@ def _allocate(descriptor: int, needed_bytes: int, state_dir: Path) -> Bytes:
     try:
         os.ftruncate(descriptor, needed_bytes)
         memory = _pool.map_file(descriptor)
-        for offset in range(0, needed_bytes, _pool.HUGE_PAGE_BYTES):
+        for offset in range(file.st_size, needed_bytes, _pool.HUGE_PAGE_BYTES):
             os.pwrite(descriptor, b"\0", offset)
         if not _pool.use_huge_pages(memory):
             log.debug("the host pool is not all on huge pages, so clients map it more slowly")

@@ -1,6 +1,5 @@
 """A fleet in one process. Each request loads its prefix, and stores the pages that it had to compute."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,6 +9,8 @@ from kvrouterd.replay.trace import Request
 from kvrouterd.router.index import Index, leading_ones
 from kvrouterd.router.roster import Member
 from kvrouterd.router.scoring import Scorer, Weights
+from kvrouterd.store.budgets import Region
+from kvrouterd.store.policy import POLICIES, Lru
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.store import Store
 from kvrouterd_client._identity import Shard, ShelfSpec
@@ -32,15 +33,17 @@ class Tally:
 
 
 class _Node:
-    def __init__(self, number: int, capacity_pages: int, index: Index | None) -> None:
+    def __init__(self, number: int, capacity_pages: int, index: Index | None, policy: type[Lru]) -> None:
         self.member = Member(router_pb2.Node(incarnation=number + 1, address=f"node{number}:1"))
         self.shelf = Shelf(_SPEC)
-        self.store = Store(capacity_pages, partial(_announce, index, index.add_holder() if index else 0))
+        self.store = Store(
+            capacity_pages, partial(self._announce, index, index.add_holder() if index else 0), policy=policy
+        )
 
     def use(self, hashes: list[bytes], positions: Integers, use: int) -> Integers:
         """Marks the pages that are here as used, and returns their rows, with ABSENT for the others."""
         rows = self.shelf.find([hashes[position] for position in positions.tolist()])
-        self.store.order.touch(rows[rows != ABSENT], use, positions[rows != ABSENT])
+        self.store.policy.touch(rows[rows != ABSENT], use, positions[rows != ABSENT])
         return rows
 
     def put(self, hashes: list[bytes], positions: Integers, use: int) -> None:
@@ -50,23 +53,29 @@ class _Node:
         rows = store.seal(
             rows, [hashes[position] for position in positions.tolist()], np.zeros((len(rows), 1), np.uint64)
         )
+        store.policy.touch(rows, use, positions)
         store.keep(rows)
-        store.order.touch(rows, use, positions)
         store.release(rows)
 
-
-def _announce(index: Index | None, holder: int, shelf: Shelf, hashes: Sequence[bytes], held: bool) -> None:
-    if index:
-        (index.add if held else index.remove)(holder, shelf.spec.router_keys(hashes))
+    def _announce(
+        self, index: Index | None, holder: int, shelf: Shelf, _: Region, rows: Integers, held: bool
+    ) -> None:
+        if index:
+            keys = shelf.spec.router_keys(self.store.table.page_hash[rows].tolist())
+            (index.add if held else index.remove)(holder, keys)
 
 
 class Fleet:
     """Without `shared` there is no router, and each node has only its own pages."""
 
-    def __init__(self, nodes: int, pages_per_node: int, shared: bool, weights: Weights | None) -> None:
+    def __init__(
+        self, nodes: int, pages_per_node: int, shared: bool, weights: Weights | None, eviction: str = "lru"
+    ) -> None:
         """With `weights`, routing is cache-aware. Otherwise it is round-robin."""
         self._index = Index() if shared else None
-        self._nodes = [_Node(number, pages_per_node, self._index) for number in range(nodes)]
+        self._nodes = [
+            _Node(number, pages_per_node, self._index, POLICIES[eviction]) for number in range(nodes)
+        ]
         self._number_by_member = {node.member: number for number, node in enumerate(self._nodes)}
         self._scorer = Scorer(weights) if weights else None
         self._served = 0
@@ -77,12 +86,12 @@ class Fleet:
         matches = self._index.match(_SPEC.router_keys(hashes)) if self._index else {}
         number = self._served % len(nodes)
         if self._scorer:
-            held = {nodes[holder].member: (0, pages) for holder, pages in matches.items()}
+            held = {nodes[holder].member: (0, pages, pages, 0) for holder, pages in matches.items()}
             number = self._number_by_member[
                 self._scorer.choose(self._number_by_member, held, request.time_s).member
             ]
         node, positions = nodes[number], np.arange(len(hashes))
-        use = node.store.order.begin_use()
+        use = node.store.policy.begin_use()
         rows = node.use(hashes, positions, use)
         missing = rows == ABSENT
         anywhere = 0
@@ -91,8 +100,11 @@ class Fleet:
         prefix = leading_ones(anywhere) if self._index else leading_true(~missing)
         fetched = positions[:prefix][missing[:prefix]]
         self._read_from_owners(hashes, fetched, matches)
-        # As in a load with keep=None: fetched pages stay only where that evicts nothing.
-        if len(fetched) > node.store.free_bytes:
+        # As in a load with keep=None: fetched pages stay only where that displaces nothing better.
+        store = node.store
+        if len(fetched) > store.host.free_bytes and not store.is_worth_keeping(
+            node.shelf, [hashes[page] for page in fetched.tolist()], use, store.host
+        ):
             missing[:prefix] = False
         if missing.any():
             local = rows[rows != ABSENT]
@@ -109,4 +121,4 @@ class Fleet:
         while len(wanted):
             first = int(wanted[0])
             owner = self._nodes[max(matches, key=lambda holder: leading_ones(matches[holder] >> first))]
-            wanted = wanted[owner.use(hashes, wanted, owner.store.order.begin_use()) == ABSENT]
+            wanted = wanted[owner.use(hashes, wanted, owner.store.policy.begin_use()) == ABSENT]

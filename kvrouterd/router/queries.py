@@ -57,13 +57,15 @@ class Queries:
         for member, pages in held.items():
             addresses_by_pages[pages].append(member.address)
         answer = router_pb2.Prefixes()
-        for (engine, host), addresses in addresses_by_pages.items():
-            fetchable |= host
+        for (engine, pools, memory, gpu), addresses in addresses_by_pages.items():
+            fetchable |= pools
             answer.prefixes.add(
                 nodes=addresses,
                 engine_pages=leading_ones(engine),
-                host_pages=leading_ones(host),
-                held_pages=(engine | host).bit_count(),
+                gpu_pages=leading_ones(gpu),
+                host_pages=leading_ones(memory),
+                disk_pages=leading_ones(pools),
+                held_pages=(engine | pools).bit_count(),
             )
         answer.fleet_pages = leading_ones(fetchable)
         return answer

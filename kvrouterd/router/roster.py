@@ -8,6 +8,7 @@ from kvrouterd_client._identity import Shard, check_identity, digest, family_of
 from kvrouterd_client._proto import common_pb2, router_pb2
 
 MAX_HOLDERS_PER_NODE = 4096
+_TIERS = {common_pb2.TIER_HOST, common_pb2.TIER_ENGINE, common_pb2.TIER_GPU, common_pb2.TIER_DISK}
 _MAX_NODE_BYTES = 4096
 _REMEMBERED_NAMESPACES = 256
 
@@ -38,7 +39,7 @@ class Member:
 
     def kind_of(self, change: router_pb2.Change) -> tuple[Shard, int]:
         kind = Shard.from_message(change.shard), change.tier
-        if change.tier not in (common_pb2.TIER_HOST, common_pb2.TIER_ENGINE):
+        if change.tier not in _TIERS:
             raise ValueError(f"tier {change.tier} is not known to this router")
         if kind not in self.holders and len(self.holders) >= MAX_HOLDERS_PER_NODE:
             raise ValueError(f"a node may report at most {MAX_HOLDERS_PER_NODE} different shards")

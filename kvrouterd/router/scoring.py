@@ -17,16 +17,18 @@ class Weights:
     engine: float = 1.5
     """The worth of a page in the engine's own cache."""
     host: float = 1.0
-    """The worth of a page that is only in the node's pool."""
+    """The worth of a page that is only in the node's memory."""
     load: float = 2.0
     """The cost of each request that a node is busy with."""
     distance: float = 4.0
     """In choosing a source: how many requests of load each step from host to zone to beyond is worth."""
+    disk: float = 0.5
+    """The worth of a page that is only on the node's disk."""
 
 
-# One node's pages of a prompt, as bits: in its engine's cache, and in its pool.
-Held = tuple[int, int]
-_NOTHING = (0, 0)
+# One node's pages of a prompt, as bits: in its engine, in any of its pools, in its memory, and on its GPUs.
+Held = tuple[int, int, int, int]
+_NOTHING = (0, 0, 0, 0)
 
 
 class Choice(NamedTuple):
@@ -40,17 +42,17 @@ class Choice(NamedTuple):
 
 def held_by_node(roster: Roster, matches: Matches, into: dict[Member, Held]) -> None:
     """Adds one namespace's matches. A page counts if any one of its groups is whole."""
-    holders, engine_tier = roster.holders, common_pb2.TIER_ENGINE
+    holders, host_tier = roster.holders, common_pb2.TIER_HOST
     sharded: dict[tuple[int, int, int], list[tuple[Holder, int]]] = {}
     for number, pages in matches.items():
         if holder := holders.get(number):
             if holder.shard[2] > 1:
                 kind = holder.tier, holder.shard.group, holder.shard.ranks
                 sharded.setdefault(kind, []).append((holder, pages))
-            elif holder.member in into or holder.tier == engine_tier:
+            elif holder.member in into or holder.tier != host_tier:
                 _add(into, holder.member, holder.tier, pages)
             else:
-                into[holder.member] = 0, pages
+                into[holder.member] = 0, pages, pages, 0
     # Shards may live on different nodes: each must be somewhere, and a node must have all of its own.
     for (tier, _, ranks), found in sharded.items():
         by_rank, by_member = [0] * ranks, dict[Member, int]()
@@ -64,8 +66,13 @@ def held_by_node(roster: Roster, matches: Matches, into: dict[Member, Held]) -> 
 
 
 def _add(held: dict[Member, Held], member: Member, tier: int, pages: int) -> None:
-    engine, host = held.get(member, _NOTHING)
-    held[member] = (engine | pages, host) if tier == common_pb2.TIER_ENGINE else (engine, host | pages)
+    engine, pools, memory, gpu = held.get(member, _NOTHING)
+    held[member] = (
+        engine | pages * (tier == common_pb2.TIER_ENGINE),
+        pools | pages * (tier != common_pb2.TIER_ENGINE),
+        memory | pages * (tier in (common_pb2.TIER_HOST, common_pb2.TIER_GPU)),
+        gpu | pages * (tier == common_pb2.TIER_GPU),
+    )
 
 
 class _Recent:
@@ -121,22 +128,23 @@ class Scorer:
         self._sourced.advance(now_s)
         # An engine's own pages serve that engine alone.
         kinds, fetchable = {*held.values(), _NOTHING}, 0
-        for _, host in kinds:
-            fetchable |= host
+        for pages in kinds:
+            fetchable |= pages[1]
         usable = {pages: (1 << leading_ones(fetchable | pages[0])) - 1 for pages in kinds}
         worth = {
-            (engine, host): weights.engine * (engine & prefix).bit_count()
-            + weights.host * (host & ~engine & prefix).bit_count()
-            for (engine, host), prefix in usable.items()
+            (engine, pools, memory, gpu): weights.engine * (engine & prefix).bit_count()
+            + weights.host * (memory & ~engine & prefix).bit_count()
+            + weights.disk * (pools & ~memory & ~engine & prefix).bit_count()
+            for (engine, pools, memory, gpu), prefix in usable.items()
         }
         member = max(
             candidates,
             key=lambda each: worth[held.get(each, _NOTHING)] - weights.load * (each.load + routed[each]),
         )
         routed.add(member)
-        engine, host = held.get(member, _NOTHING)
-        prefix = usable[engine, host]
-        missing = prefix & ~(engine | host)
+        own = held.get(member, _NOTHING)
+        prefix = usable[own]
+        missing = prefix & ~(own[0] | own[1])
         source = self._source(member, missing, held)
         return Choice(
             member,
@@ -149,7 +157,7 @@ class Scorer:
     def _source(self, reader: Member, missing: int, held: Mapping[Member, Held]) -> Member | None:
         """Of the nodes with most of the missing pages, the nearest and least busy."""
         counts = (
-            {member: (host & missing).bit_count() for member, (_, host) in held.items()} if missing else {}
+            {member: (pages[1] & missing).bit_count() for member, pages in held.items()} if missing else {}
         )
         if not (most := max(counts.values(), default=0)):
             return None

@@ -42,6 +42,11 @@ class Outbox(Generic[Item]):
         self._items: list[Item] = []
         self._filled = asyncio.Event()
         self._has_room = asyncio.Event()
+        self._writing = False
+
+    @property
+    def is_drained(self) -> bool:
+        return not (self._items or self._writing)
 
     def put(self, item: Item) -> None:
         self._items.append(item)
@@ -60,7 +65,9 @@ class Outbox(Generic[Item]):
             if not self._items:
                 self._filled.clear()
             self._has_room.set()
+            self._writing = True
             await write(items)
+            self._writing = False
 
 
 async def until_first_ends(*jobs: Awaitable[None]) -> None:

@@ -1,15 +1,16 @@
 """Every setting of the daemons. Each is a flag, a variable, a key of the file and a row of the docs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvrouterd.errors import SettingsError
 from kvrouterd.router.scoring import Weights
 from kvrouterd.serving.address import Address
-from kvrouterd.settings.fields import Derived, choice, repeated, setting, settings_of
+from kvrouterd.settings.fields import Derived, choice, keyed, repeated, setting, settings_of
 from kvrouterd.settings.values import (
     ADDRESS,
+    DEVICE,
     DIRECTORY,
     DURATION,
     FILE,
@@ -93,7 +94,8 @@ class RouterSettings(DaemonSettings):
     weight_engine: float = setting(
         WEIGHT, str(Weights.engine), "The worth of a page in the engine's own cache."
     )
-    weight_host: float = setting(WEIGHT, str(Weights.host), "The worth of a page in a node's pool.")
+    weight_host: float = setting(WEIGHT, str(Weights.host), "The worth of a page in a node's memory.")
+    weight_disk: float = setting(WEIGHT, str(Weights.disk), "The worth of a page on a node's disk.")
     weight_load: float = setting(
         WEIGHT, str(Weights.load), "The cost of each request that a node is busy with."
     )
@@ -113,7 +115,9 @@ class RouterSettings(DaemonSettings):
 
     @property
     def weights(self) -> Weights:
-        return Weights(self.weight_engine, self.weight_host, self.weight_load, self.weight_distance)
+        return Weights(
+            self.weight_engine, self.weight_host, self.weight_load, self.weight_distance, self.weight_disk
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +149,23 @@ class NodeSettings(DaemonSettings):
     host_pool_bytes: int = setting(
         SIZE, "1GiB", "Memory for the pages of all models, taken at start.", "host-pool"
     )
+    gpu_pool_bytes: Mapping[str, int] = setting(
+        keyed(DEVICE, SIZE), None, "Memory on a GPU, as in cuda:0=8GiB. It needs torch.", "gpu-pool"
+    )
+    disk_pool_bytes: Mapping[Path, int] = setting(
+        keyed(DIRECTORY, SIZE), None, "One folder for the pages that memory evicts.", "disk-pool"
+    )
+    start_empty: bool = setting(SWITCH, "false", "Discard the pages that the last run left.")
+    release_on_stop: bool = setting(
+        SWITCH, "false", "Free the host pool at a stop, in place of keeping it for a restart."
+    )
+    eviction: str = setting(choice("lru", "frequency"), "lru", "Which pages go first.")
+    quota_bytes: Mapping[str, int] = setting(
+        keyed(NAME, SIZE), None, "The most memory that a tenant's pages may take.", "tenant-quota"
+    )
+    client_listen: Address | None = setting(
+        ADDRESS, None, "Serves clients that cannot reach the socket, with pages in the stream."
+    )
     verify_checksums: bool = setting(
         SWITCH,
         "true",
@@ -166,6 +187,10 @@ class NodeSettings(DaemonSettings):
     def __post_init__(self) -> None:
         if self.engine_events and not self.engine_model:
             raise SettingsError("--engine-events needs --engine-model, since events do not name their model")
+        if len(self.disk_pool_bytes) > 1:
+            raise SettingsError("--disk-pool takes one folder: stripe several disks under one file system")
+        if self.disk_pool_bytes and not self.verify_checksums:
+            raise SettingsError("--disk-pool needs checksums, which are what makes it safe after a crash")
         if self.advertise.is_wildcard:
             raise SettingsError(
                 f"cannot advertise the wildcard {self.advertise}: give --advertise an address to reach"

@@ -87,6 +87,13 @@ def label(text: str) -> str:
     return text
 
 
+def device(text: str) -> str:
+    if not re.fullmatch(r"cuda:(0|[1-9]\d?)|cpu", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a GPU, such as cuda:0")
+    return text
+
+
+DEVICE = Kind("DEVICE", device)
 ADDRESS = Kind("HOST:PORT", Address.parse)
 DIRECTORY = Kind("DIR", path)
 DURATION = Kind("TIME", duration_s, lambda seconds: f"{seconds:g}s")

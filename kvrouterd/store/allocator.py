@@ -1,6 +1,7 @@
 """Free space in a pool, as byte extents that merge with their neighbours."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from sortedcontainers import SortedList
@@ -9,12 +10,12 @@ from kvrouterd_client._wire import Integers
 
 
 class Allocator:
-    def __init__(self, capacity_bytes: int) -> None:
+    def __init__(self, start: int, end: int) -> None:
         self.free_bytes = 0
         self._end_by_start: dict[int, int] = {}
         self._start_by_end: dict[int, int] = {}
         self._by_size = SortedList()  # of (bytes, start)
-        self._add(0, capacity_bytes)
+        self._add(start, end)
 
     def allocate(self, page_bytes: int, pages: int) -> Integers:
         """Returns the offsets of up to `pages` pages, in as few runs as possible.
@@ -33,6 +34,18 @@ class Allocator:
                 self._add(start + taken_bytes, start + size)
             offsets += range(start, start + taken_bytes, page_bytes)
         return np.array(offsets, np.int64)
+
+    def carve(self, wanted: Iterable[tuple[int, int]]) -> None:
+        """Takes particular extents, which must be free, in ascending order."""
+        starts, current = sorted(self._end_by_start), -1
+        for start, end in wanted:
+            current = max(current, starts[bisect_right(starts, start) - 1])
+            free_end = self._remove(current)
+            assert current <= start and end <= free_end, "carved space that is not free"
+            if current < start:
+                self._add(current, start)
+            if end < free_end:
+                self._add(current := end, free_end)
 
     def free(self, start: int, end: int) -> None:
         if start in self._start_by_end:

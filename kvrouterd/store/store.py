@@ -1,22 +1,24 @@
-"""A pool's bookkeeping, under one byte budget for all shelves."""
+"""The bookkeeping of a node's pools, each under one byte budget for all shelves."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
 
-from kvrouterd.store.allocator import Allocator
+from kvrouterd.store.audit import audit
+from kvrouterd.store.budgets import Quota, Region
 from kvrouterd.store.eviction import EvictionOrder
+from kvrouterd.store.policy import History, Lru
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.table import PageTable, State
-from kvrouterd_client._wire import Digests, Integers, runs
+from kvrouterd_client._proto import common_pb2
+from kvrouterd_client._wire import POOL_SHIFT, Digests, Integers, runs
 
 # Bounds the bookkeeping when pages are tiny.
 MAX_PAGES = 1 << 23
 
-# Told of pages that became kept (True), or stopped being kept (False).
-Observer = Callable[[Shelf, Sequence[bytes], bool], None]
+# Told of rows that became kept (True), or stopped being kept (False), before their space is reused.
+Observer = Callable[[Shelf, Region, Integers, bool], None]
 
 
 class Store:
@@ -25,43 +27,68 @@ class Store:
     A page is reserved, written, then sealed or aborted. The rows of one call are distinct and of one shelf.
     """
 
-    def __init__(self, capacity_bytes: int, observer: Observer, max_pages: int = MAX_PAGES) -> None:
-        self.capacity_bytes = capacity_bytes
+    def __init__(
+        self,
+        host_bytes: int,
+        observer: Observer,
+        *,
+        policy: type[Lru] = Lru,
+        quota_bytes: Mapping[str, int] | None = None,
+        max_pages: int = MAX_PAGES,
+    ) -> None:
         self.table = PageTable()
-        self.order = EvictionOrder(self.table)
-        self.claimed_pages = self.claimed_bytes = self.transient_bytes = 0
-        self.kept_pages = self.evicted_pages = 0
-        self._allocator = Allocator(capacity_bytes)
+        self.policy = policy(self.table)
+        self.regions: list[Region] = []
+        self.host = self.add_region(common_pb2.TIER_HOST, host_bytes)
+        self.quotas = {
+            tenant: Quota(self.table, number, limit_bytes)
+            for number, (tenant, limit_bytes) in enumerate((quota_bytes or {}).items(), 1)
+        }
+        self.claimed_pages = self.transient_bytes = 0
+        self.max_pages = max_pages
         self._observer = observer
-        self._max_pages = max_pages
+        self._fetches = History()
         # Built when first asked for, since only spans across gaps need it.
         self._row_by_offset: dict[int, int] | None = None
 
-    @property
-    def free_bytes(self) -> int:
-        return self._allocator.free_bytes
+    def add_region(self, tier: common_pb2.Tier, capacity_bytes: int) -> Region:
+        self.regions.append(Region(self.table, len(self.regions), tier, capacity_bytes))
+        return self.regions[-1]
 
-    def reserve(self, shelf: Shelf, pages: int) -> Integers:
-        """Returns up to `pages` hidden rows, claimed once. Evicts as needed, but never a claimed page."""
-        room_pages = (self.capacity_bytes - self.claimed_bytes) // shelf.page_bytes
-        pages = min(pages, room_pages, self._max_pages - self.claimed_pages)
-        while self._evict(
-            pages * shelf.page_bytes - self.free_bytes, self.table.used_rows + pages - self._max_pages
-        ):
+    def region_of(self, row: int) -> Region:
+        return self.regions[int(self.table.offset[row]) >> POOL_SHIFT]
+
+    def reserve(
+        self, shelf: Shelf, pages: int, region: Region | None = None, is_copy: bool = False
+    ) -> Integers:
+        """Returns up to `pages` hidden rows, claimed once. Evicts as needed, but never a claimed page.
+
+        A copy of a page that is here already does not make its tenant evict.
+        """
+        region, page_bytes = region or self.host, shelf.page_bytes
+        room_pages = (region.capacity_bytes - region.claimed_bytes) // page_bytes
+        pages = min(pages, room_pages, self.max_pages - self.claimed_pages)
+        if not is_copy and (quota := self._quota(shelf, region)):
+            pages = min(pages, quota.limit_bytes // page_bytes)
+            while self._evict(quota.order, quota.used_bytes + pages * page_bytes - quota.limit_bytes, 0):
+                pass
+            pages = max(0, min(pages, (quota.limit_bytes - quota.used_bytes) // page_bytes))
+        while self._evict(region.order, pages * page_bytes - region.free_bytes, 0):
             pass
-        offsets = self._allocator.allocate(shelf.page_bytes, pages)
+        for lowest in reversed(self.regions):
+            while self._evict(lowest.order, 0, self.table.used_rows + pages - self.max_pages):
+                pass
+        offsets = region.allocator.allocate(page_bytes, pages)
         # The bytes are free, but some holes are smaller than a page.
-        while (missing := pages - len(offsets)) and self._evict(missing * shelf.page_bytes, 0):
-            offsets = np.concatenate([offsets, self._allocator.allocate(shelf.page_bytes, missing)])
-        rows = self.table.take(len(offsets))
-        self.table.state[rows] = State.HIDDEN
-        self.table.offset[rows] = offsets
-        self.table.shelf[rows] = shelf
-        self.table.rank[rows] = 0
-        if self._row_by_offset is not None:
-            self._row_by_offset.update(zip(offsets.tolist(), rows.tolist(), strict=True))
-        self.claim(rows)
-        return rows
+        while (missing := pages - len(offsets)) and self._evict(region.order, missing * page_bytes, 0):
+            offsets = np.concatenate([offsets, region.allocator.allocate(page_bytes, missing)])
+        return self._add_rows(shelf, region, offsets)
+
+    def reserve_at(self, shelf: Shelf, offsets: Integers) -> Integers:
+        """Like `reserve`, for ascending places in one region that are known to be free."""
+        region = self.regions[int(offsets[0]) >> POOL_SHIFT]
+        region.allocator.carve(_extents(offsets, shelf.page_bytes))
+        return self._add_rows(shelf, region, offsets)
 
     def seal(self, rows: Integers, hashes: Sequence[bytes], checksums: Digests) -> Integers:
         """Makes written pages visible, as transient. Returns the rows that the caller's claims are now on.
@@ -98,14 +125,34 @@ class Store:
             assert shelf.band is None, "only whole pages are kept"
             self.table.state[rows] = State.KEPT
             self.transient_bytes -= len(rows) * shelf.page_bytes
-            self.kept_pages += len(rows)
-            self._observer(shelf, self.table.page_hash[rows].tolist(), True)
+            self._announce(shelf, rows, True)
+
+    def is_worth_keeping(self, shelf: Shelf, hashes: Sequence[bytes], use: int, region: Region) -> bool:
+        """Notes a fetch of pages that have no free room. Returns whether they beat those they would evict.
+
+        They do if most were fetched before, more recently than the next page to go was used.
+        """
+        last_use, _ = self._fetches.note(shelf.spec.page_keys(hashes), use)
+        if not last_use.any() or (rank := region.order.next_rank()) is None:
+            return False
+        return 2 * int(np.count_nonzero(last_use > rank)) > len(hashes)
+
+    def relocate(self, old_rows: Integers, new_rows: Integers) -> None:
+        """Puts written copies in the place of pages that are still kept. Both stay claimed by the caller."""
+        table = self.table
+        kept = table.state[old_rows] == State.KEPT
+        old_rows, new_rows = old_rows[kept], new_rows[kept]
+        if len(old_rows):
+            shelf, hashes = table.shelf[old_rows[0]], table.page_hash[old_rows].tolist()
+            table.rank[new_rows], table.durable[new_rows] = table.rank[old_rows], table.durable[old_rows]
+            self.drop(old_rows)
+            self.keep(self.seal(new_rows, hashes, table.checksums[old_rows, : shelf.bands]))
 
     def claim(self, rows: Integers) -> None:
         if len(rows):
             claims = self.table.claims[rows]
             self.table.claims[rows] = claims + 1
-            self._count_claimed(rows, len(rows) - int(np.count_nonzero(claims)))
+            self._count_claimed(rows[claims == 0], 1)
 
     def release(self, rows: Integers) -> None:
         if not len(rows):
@@ -114,11 +161,24 @@ class Store:
         assert claims.min() >= 0, "released a page that was not claimed"
         self.table.claims[rows] = claims
         if len(idle := rows[claims == 0]):
-            self._count_claimed(idle, -len(idle))
+            self._count_claimed(idle, -1)
             hidden = self.table.state[idle] == State.HIDDEN
-            if not hidden.all():
-                self.order.became_evictable(idle[~hidden])
+            for region, evictable in self._by_region(idle[~hidden]):
+                region.order.became_evictable(evictable)
+                if quota := self._quota(self.table.shelf[idle[0]], region):
+                    quota.order.became_evictable(evictable)
             self._free(idle[hidden])
+
+    def stand(self, rows: Integers) -> None:
+        """Marks one of the caller's claims on each row as standing: held by no transfer."""
+        self.table.standing[rows] += 1
+
+    def unstand(self, rows: Integers) -> None:
+        self.table.standing[rows] -= 1
+
+    def in_transfer(self, rows: Integers | slice) -> int:
+        """How many of the pages a transfer has claimed."""
+        return int(np.count_nonzero(self.table.claims[rows] > self.table.standing[rows]))
 
     def drop(self, rows: Integers) -> None:
         """Hides pages at once. Their space is freed when no claim is left."""
@@ -131,10 +191,15 @@ class Store:
             del shelf.row_by_hash[page_hash]
         self.table.state[rows] = State.HIDDEN
         self.transient_bytes -= (len(rows) - len(kept)) * shelf.page_bytes
-        self.kept_pages -= len(kept)
-        if len(kept):
-            self._observer(shelf, self.table.page_hash[kept].tolist(), False)
+        self._announce(shelf, kept, False)
         self._free(rows[self.table.claims[rows] == 0])
+
+    def evict(self, victims: Integers) -> None:
+        """Drops pages of any shelves, and counts them as evicted."""
+        for region, kept in self._by_region(victims[self.table.state[victims] == State.KEPT]):
+            region.evicted_pages += len(kept)
+        for _, rows in self.by_shelf(victims):
+            self.drop(rows)
 
     def span(self, shelf: Shelf, first_offset: int, pages: int) -> Integers | None:
         """The rows of the pages that lie end to end from an offset, if all are visible pages of `shelf`."""
@@ -150,71 +215,88 @@ class Store:
             else None
         )
 
-    def kept_in(self, first_row: int, end_row: int) -> Iterator[tuple[Shelf, list[bytes]]]:
+    def kept_in(self, first_row: int, end_row: int) -> Iterator[tuple[Shelf, Region, list[bytes]]]:
         """The kept pages in a range of rows, for a snapshot that is taken a slice at a time."""
         rows = first_row + np.flatnonzero(self.table.state[first_row:end_row] == State.KEPT)
-        for shelf, shelf_rows in self._by_shelf(rows):
-            yield shelf, self.table.page_hash[shelf_rows].tolist()
+        for region, region_rows in self._by_region(rows):
+            for shelf, shelf_rows in self.by_shelf(region_rows):
+                yield shelf, region, self.table.page_hash[shelf_rows].tolist()
 
-    def audit(self) -> None:
-        """Raises AssertionError unless the table, the shelves, the free space and the counts agree."""
-        table = self.table
-        self._allocator.audit()
-        unused = table.state == State.UNUSED
-        assert sorted(table.unused_rows) == np.flatnonzero(unused).tolist(), "unused rows are mislisted"
-        assert not table.claims[unused].any() and (table.claims >= 0).all(), "a claim has no page"
-        assert table.claims[table.state == State.HIDDEN].all(), "a hidden page has leaked"
-        assert table.used_rows <= self._max_pages, "too many pages"
-        extents = list(self._allocator.extents())
-        counted: Counter[str] = Counter()
-        directories: dict[Shelf, dict[bytes, int]] = {}
-        for row in np.flatnonzero(~unused).tolist():
-            shelf, state, claimed = table.shelf[row], table.state[row], bool(table.claims[row])
-            extents.append((table.offset[row], table.offset[row] + shelf.page_bytes))
-            directory = directories.setdefault(shelf, {})
-            if state != State.HIDDEN:
-                assert directory.setdefault(table.page_hash[row], row) == row, "a page is held twice"
-            counted["claimed_pages"] += claimed
-            counted["claimed_bytes"] += claimed * shelf.page_bytes
-            counted["transient_bytes"] += int(state == State.TRANSIENT) * shelf.page_bytes
-            counted["kept_pages"] += int(state == State.KEPT)
-        for name in ("claimed_pages", "claimed_bytes", "transient_bytes", "kept_pages"):
-            assert getattr(self, name) == counted[name], f"{name} is miscounted"
-        for shelf, directory in directories.items():
-            assert shelf.row_by_hash == directory, "a shelf and the table differ"
-        if self._row_by_offset is not None:
-            assert self._row_by_offset == {table.offset[row]: row for row in np.flatnonzero(~unused)}
-        starts, ends = zip(*sorted(extents), strict=True)
-        assert (*starts, self.capacity_bytes) == (0, *ends), "pages and free space do not tile the pool"
-
-    def _evict(self, wanted_bytes: int, wanted_pages: int) -> bool:
-        if wanted_bytes <= 0 and wanted_pages <= 0:
-            return False
-        victims = self.order.victims(wanted_bytes, wanted_pages)
-        kept_before = self.kept_pages
-        for _, rows in self._by_shelf(victims):
-            self.drop(rows)
-        self.evicted_pages += kept_before - self.kept_pages
-        return len(victims) > 0
-
-    def _free(self, rows: Integers) -> None:
-        if len(rows):
-            page_bytes = self.table.shelf[rows[0]].page_bytes
-            offsets = np.sort(self.table.offset[rows])
-            for start, stop in runs(offsets, page_bytes):
-                self._allocator.free(int(offsets[start]), int(offsets[stop - 1]) + page_bytes)
-            if self._row_by_offset is not None:
-                for offset in offsets.tolist():
-                    del self._row_by_offset[offset]
-            self.table.give_back(rows)
-
-    def _count_claimed(self, rows: Integers, pages: int) -> None:
-        self.claimed_pages += pages
-        self.claimed_bytes += pages * self.table.shelf[rows[0]].page_bytes
-
-    def _by_shelf(self, rows: Integers) -> Iterator[tuple[Shelf, Integers]]:
+    def by_shelf(self, rows: Integers) -> Iterator[tuple[Shelf, Integers]]:
+        """Cuts rows into runs of one shelf."""
         start = 0
         for shelf, run in groupby(self.table.shelf[rows].tolist()):
             stop = start + len(list(run))
             yield shelf, rows[start:stop]
             start = stop
+
+    def audit(self) -> None:
+        """Raises AssertionError unless the table, the shelves, the free space and the counts agree."""
+        audit(self.table, self.regions, list(self.quotas.values()), self.claimed_pages, self.transient_bytes)
+        assert self.table.used_rows <= self.max_pages, "too many pages"
+        if self._row_by_offset is not None:
+            used = np.flatnonzero(self.table.state)
+            assert self._row_by_offset == {self.table.offset[row]: row for row in used}
+
+    def _quota(self, shelf: Shelf, region: Region) -> Quota | None:
+        if not self.quotas or region.is_disk:
+            return None
+        return self.quotas.get(shelf.spec.identity.get("tenant", ""))
+
+    def _add_rows(self, shelf: Shelf, region: Region, offsets: Integers) -> Integers:
+        table, quota = self.table, self._quota(shelf, region)
+        rows = table.take(len(offsets))
+        table.state[rows] = State.HIDDEN
+        table.offset[rows] = offsets
+        table.shelf[rows] = shelf
+        table.rank[rows] = 0
+        table.durable[rows] = True
+        table.claims[rows] = 1
+        self.claimed_pages += len(rows)
+        region.claimed_bytes += len(rows) * shelf.page_bytes
+        if quota:
+            table.quota[rows] = quota.number
+            quota.used_bytes += len(rows) * shelf.page_bytes
+        if self._row_by_offset is not None:
+            self._row_by_offset.update(zip(offsets.tolist(), rows.tolist(), strict=True))
+        return rows
+
+    def _announce(self, shelf: Shelf, rows: Integers, kept: bool) -> None:
+        for region, region_rows in self._by_region(rows):
+            region.kept_pages += len(region_rows) if kept else -len(region_rows)
+            self._observer(shelf, region, region_rows, kept)
+
+    def _evict(self, order: EvictionOrder, wanted_bytes: int, wanted_pages: int) -> bool:
+        if wanted_bytes <= 0 and wanted_pages <= 0:
+            return False
+        self.evict(victims := order.victims(wanted_bytes, wanted_pages))
+        return len(victims) > 0
+
+    def _free(self, all_rows: Integers) -> None:
+        for region, rows in self._by_region(all_rows):
+            shelf, offsets = self.table.shelf[rows[0]], np.sort(self.table.offset[rows])
+            for start, end in _extents(offsets, shelf.page_bytes):
+                region.allocator.free(start, end)
+            if quota := self._quota(shelf, region):
+                quota.used_bytes -= len(rows) * shelf.page_bytes
+                self.table.quota[rows] = 0
+            if self._row_by_offset is not None:
+                for offset in offsets.tolist():
+                    del self._row_by_offset[offset]
+            self.table.give_back(rows)
+
+    def _count_claimed(self, all_rows: Integers, change: int) -> None:
+        self.claimed_pages += change * len(all_rows)
+        for region, rows in self._by_region(all_rows):
+            region.claimed_bytes += change * len(rows) * self.table.shelf[rows[0]].page_bytes
+
+    def _by_region(self, rows: Integers) -> list[tuple[Region, Integers]]:
+        if not len(rows) or len(self.regions) == 1:
+            return [(self.host, rows)] if len(rows) else []
+        numbers = self.table.offset[rows] >> POOL_SHIFT
+        return [(self.regions[number], rows[numbers == number]) for number in sorted(set(numbers.tolist()))]
+
+
+def _extents(offsets: Integers, page_bytes: int) -> Iterator[tuple[int, int]]:
+    for start, stop in runs(offsets, page_bytes):
+        yield int(offsets[start]), int(offsets[stop - 1]) + page_bytes

@@ -22,6 +22,12 @@ class PageTable:
         self.state = np.zeros(0, np.uint8)
         self.offset = np.zeros(0, np.int64)
         self.claims = np.zeros(0, np.int32)
+        # Those of the claims that are no transfer's: pins, offers and allocations.
+        self.standing = np.zeros(0, np.int16)
+        # False for a page that must not outlive the node.
+        self.durable = np.zeros(0, np.bool_)
+        # The number of the quota that it counts against, or 0.
+        self.quota = np.zeros(0, np.int16)
         self.rank = np.zeros(0, np.int64)
         self.checksums = np.zeros((0, MAX_BANDS), np.uint64)
         self.shelf = np.zeros(0, object)
@@ -34,7 +40,7 @@ class PageTable:
 
     def take(self, count: int) -> Integers:
         if count > len(self.unused_rows):
-            self._grow(max(count, len(self.state) // 2, 64))
+            self._grow(max(count, len(self.state) // 4, 64))
         first = len(self.unused_rows) - count
         rows = np.array(self.unused_rows[first:], np.int64)
         del self.unused_rows[first:]

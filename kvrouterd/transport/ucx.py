@@ -91,11 +91,10 @@ class Transport:
                 "`kvrouterd doctor` says why"
             )
 
-    def register(self, memory: Bytes) -> None:
-        """Registers memory for good, so that an RDMA transfer finds it in UCX's registration cache."""
-        parameters = _MemoryMapParameters(
-            _MemoryMapParameters.ADDRESS_AND_LENGTH, memory.ctypes.data, memory.nbytes
-        )
+    def register(self, memory: Any) -> None:
+        """Registers an array or tensor for good, so that an RDMA transfer finds it in UCX's cache."""
+        address = memory.data_ptr() if hasattr(memory, "data_ptr") else memory.ctypes.data
+        parameters = _MemoryMapParameters(_MemoryMapParameters.ADDRESS_AND_LENGTH, address, memory.nbytes)
         context, handle = ctypes.c_void_p(self._context.handle), ctypes.c_void_p()
         status = ctypes.c_int8(
             _ucp().ucp_mem_map(context, ctypes.byref(parameters), ctypes.byref(handle))
@@ -239,6 +238,8 @@ class Endpoint:
 
     def _post(self, post: Any, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
         batch, ucx = _Batch(self, deque(), buffers, on_done), self._worker.ucx
+        if self._closed:
+            batch.error, buffers = "the endpoint is closed", ()
         try:
             for tag, buffer in enumerate(buffers, first_tag):
                 batch.requests.append(post(self._worker.array(buffer), ucx.UCXXTag(tag % (1 << 64))))

@@ -110,5 +110,5 @@ def test_a_fresh_node_has_its_metrics_and_stops_cleanly(connect, cluster):
     for daemon, number in ((peer, signal.SIGTERM), (router, signal.SIGTERM), (node, signal.SIGINT)):
         daemon.process.send_signal(number)
         assert daemon.process.wait(20) == 0
-        assert [path.name for path in daemon.folder.iterdir()] == ["log"]
+        assert [path.name for path in daemon.folder.iterdir() if path.stem != "host"] == ["log"]
         assert "ERROR" not in daemon.log

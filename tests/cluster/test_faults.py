@@ -4,14 +4,14 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
 
-from kvrouterd_client._pool import MappedPool
+from kvrouterd_client._mapping import MappedPools
 from kvrouterd_client._proto import common_pb2, engine_pb2, router_pb2
-from kvrouterd_client._wire import join_hashes, pack
+from kvrouterd_client._wire import join_hashes, pack, unpack_integers
 from tests.support import (
     MIB,
     Engine,
@@ -206,11 +206,15 @@ def test_a_reader_frozen_past_its_claim_never_succeeds_with_other_bytes(connect,
 
 def test_reserved_space_outlasts_the_stream_until_its_writer_lets_go(fleet):
     clients = fleet.a.metric("kvrouterd_clients")
-    with RawSession(fleet.a) as session:
-        pool = MappedPool(session.welcome, fleet.a.folder / "node.sock")
-        session.tell(1, register=engine_pb2.Register(shard=common_pb2.Shard(count=1), band_bytes=[4096]))
-        session.ask(2, store=engine_pb2.Store(shelf=1, hashes=join_hashes(new_hashes(3))))
-    eventually(lambda: fleet.a.metric("kvrouterd_clients") <= clients)
-    assert claimed(fleet.a) == 3
-    pool.unlock()
+    with ExitStack() as writing:
+        with RawSession(fleet.a) as session:
+            pools = MappedPools(session.welcome, fleet.a.folder / "node.sock")
+            writing.callback(pools.close)
+            session.tell(1, register=engine_pb2.Register(shard=common_pb2.Shard(count=1), band_bytes=[4096]))
+            reserved = session.ask(
+                2, store=engine_pb2.Store(shelf=1, hashes=join_hashes(new_hashes(3)))
+            ).reserved
+            writing.enter_context(pools.writing(unpack_integers(reserved.offsets), 4096, reserved.generation))
+        eventually(lambda: fleet.a.metric("kvrouterd_clients") <= clients)
+        assert claimed(fleet.a) == 3
     eventually(lambda: claimed(fleet.a) == 0)

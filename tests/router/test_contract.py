@@ -89,8 +89,8 @@ def test_match_gives_each_nodes_prefix_by_tier(fleet):
     match = fleet.match()
     assert match.fleet_pages == 10
     assert match.nodes == {
-        head.address: NodePrefix(engine_pages=2, host_pages=4, held_pages=6),
-        tail.address: NodePrefix(engine_pages=0, host_pages=0, held_pages=5),
+        head.address: NodePrefix(engine_pages=2, gpu_pages=0, host_pages=4, disk_pages=4, held_pages=6),
+        tail.address: NodePrefix(engine_pages=0, gpu_pages=0, host_pages=0, disk_pages=0, held_pages=5),
     }
     head.report(removed=[2])
     assert fleet.match().fleet_pages == 2
@@ -198,7 +198,9 @@ def test_a_restart_at_the_same_address_replaces_the_old_run(fleet):
     old.stream.send(router_pb2.InventoryRequest(sequence=2))
     with pytest.raises(grpc.RpcError, match="replaced"):
         old.stream.receive()
-    assert fleet.match().nodes == {old.address: NodePrefix(engine_pages=0, host_pages=1, held_pages=1)}
+    assert fleet.match().nodes == {
+        old.address: NodePrefix(engine_pages=0, gpu_pages=0, host_pages=1, disk_pages=1, held_pages=1)
+    }
 
 
 def test_a_shared_index_answers_while_a_node_sends_its_snapshot_again(fleet, servers):

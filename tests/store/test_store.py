@@ -4,10 +4,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from kvrouterd.store.policy import Frequency
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.store import Store
 from kvrouterd.store.table import State
 from kvrouterd_client._identity import Shard, ShelfSpec
+from kvrouterd_client._proto import common_pb2
 
 
 def new_shelf(page_bytes):
@@ -26,7 +28,7 @@ def put(store, shelf, hashes):
     rows = store.reserve(shelf, len(hashes))
     rows = store.seal(rows, hashes[: len(rows)], np.zeros((len(rows), 1), np.uint64))
     store.keep(rows)
-    store.order.touch(rows, store.order.begin_use(), np.arange(len(rows)))
+    store.policy.touch(rows, store.policy.begin_use(), np.arange(len(rows)))
     store.release(rows)
     store.audit()
     return rows
@@ -43,7 +45,7 @@ def test_the_oldest_prefix_loses_its_tail_first():
     put(store, shelf, names("c", 3))
     assert held(shelf, names("a", 4)) == [True, False, False, False]
     assert held(shelf, names("b", 4)) == [True] * 4
-    assert store.evicted_pages == 3
+    assert store.host.evicted_pages == 3
 
 
 def test_a_use_protects_a_prefix_that_was_next_to_go():
@@ -51,7 +53,7 @@ def test_a_use_protects_a_prefix_that_was_next_to_go():
     put(store, shelf, names("a", 4))
     put(store, shelf, names("b", 4))
     put(store, shelf, names("c", 1))
-    store.order.touch(shelf.find(names("a", 3)), store.order.begin_use(), np.arange(3))
+    store.policy.touch(shelf.find(names("a", 3)), store.policy.begin_use(), np.arange(3))
     put(store, shelf, names("d", 2))
     assert held(shelf, names("a", 3)) == [True] * 3
     assert held(shelf, names("b", 4)) == [True, True, False, False]
@@ -86,13 +88,13 @@ def test_a_page_larger_than_the_pool_evicts_nothing():
     store, shelf = new_store(40), new_shelf(10)
     put(store, shelf, names("a", 4))
     assert len(store.reserve(new_shelf(41), 1)) == 0
-    assert store.kept_pages == 4
+    assert store.host.kept_pages == 4
 
 
 @pytest.mark.parametrize(
     "plant",
     [
-        lambda store, shelf: store._allocator.allocate(10, 1),
+        lambda store, shelf: store.host.allocator.allocate(10, 1),
         lambda store, shelf: store.table.offset.__setitem__(shelf.find(names("a", 1)), 5),
         lambda store, shelf: store.table.claims.__setitem__(shelf.find(names("a", 1)), 1),
         lambda store, shelf: shelf.row_by_hash.popitem(),
@@ -122,8 +124,8 @@ class StoreMachine(RuleBasedStateMachine):
         self.writes = 0
         self.reservations, self.claims = [], []
 
-    def observe(self, shelf, hashes, kept):
-        pages = {(shelf, page_hash) for page_hash in hashes}
+    def observe(self, shelf, _, rows, kept):
+        pages = {(shelf, page_hash) for page_hash in self.store.table.page_hash[rows]}
         assert not pages & self.announced if kept else pages <= self.announced
         self.announced ^= pages
 
@@ -157,7 +159,7 @@ class StoreMachine(RuleBasedStateMachine):
             self.store.abort(rows)
             return
         rows = self.store.seal(rows, hashes, written[:, None])
-        self.store.order.touch(rows, self.store.order.begin_use(), np.arange(len(rows)))
+        self.store.policy.touch(rows, self.store.policy.begin_use(), np.arange(len(rows)))
         if outcome == "keep":
             self.store.keep(rows)
         self.store.release(rows)
@@ -169,7 +171,7 @@ class StoreMachine(RuleBasedStateMachine):
         if action == "drop":
             self.store.drop(rows)
         elif action == "use":
-            self.store.order.touch(rows, self.store.order.begin_use(), np.arange(len(rows)))
+            self.store.policy.touch(rows, self.store.policy.begin_use(), np.arange(len(rows)))
         else:
             self.store.claim(rows)
             self.claims.append(rows)
@@ -199,7 +201,7 @@ class StoreMachine(RuleBasedStateMachine):
         kept = np.flatnonzero(table.state == State.KEPT)
         assert self.announced == {(table.shelf[row], table.page_hash[row]) for row in kept}
         snapshot = self.store.kept_in(0, len(table.state))
-        assert self.announced == {(shelf, name) for shelf, hashes in snapshot for name in hashes}
+        assert self.announced == {(shelf, name) for shelf, _, hashes in snapshot for name in hashes}
 
     def teardown(self):
         for rows in [*self.claims, *(rows for rows, _, _ in self.reservations)]:
@@ -210,3 +212,63 @@ class StoreMachine(RuleBasedStateMachine):
 
 TestRandomOperations = StoreMachine.TestCase
 TestRandomOperations.settings = settings(max_examples=120, stateful_step_count=60)
+
+
+class TieredMachine(RuleBasedStateMachine):
+    """Three pools, a quota and the frequency policy."""
+
+    def __init__(self):
+        super().__init__()
+        self.tiers = {}
+        self.store = Store(60, self.observe, policy=Frequency, quota_bytes={"t": 35}, max_pages=20)
+        self.store.add_region(common_pb2.TIER_GPU, 30), self.store.add_region(common_pb2.TIER_DISK, 90)
+        self.shelves = [new_shelf(7), Shelf(ShelfSpec({"tenant": "t"}, Shard(), (10,)))]
+        self.claims = []
+
+    def observe(self, shelf, region, rows, kept):
+        for page_hash in self.store.table.page_hash[rows]:
+            if kept:
+                assert self.tiers.setdefault((shelf, page_hash), region) is region
+            else:
+                assert self.tiers.pop((shelf, page_hash)) is region
+
+    @rule(shelf=st.integers(0, 1), hashes=PAGES, region=st.integers(0, 1))
+    def put(self, shelf, hashes, region):
+        store, quota = self.store, self.store.quotas["t"]
+        rows = store.reserve(self.shelves[shelf], len(hashes), store.regions[region])
+        assert not (shelf and len(rows)) or quota.used_bytes <= quota.limit_bytes
+        rows = store.seal(rows, hashes[: len(rows)], np.zeros((len(rows), 1), np.uint64))
+        store.policy.touch(rows, store.policy.begin_use(), np.arange(len(rows)))
+        store.keep(rows)
+        store.release(rows)
+
+    @rule(shelf=st.integers(0, 1), hashes=PAGES, region=st.integers(0, 2), hold=st.booleans())
+    def move(self, shelf, hashes, region, hold):
+        store, rows = self.store, self.shelves[shelf].find(hashes)
+        store.claim(rows := rows[rows != ABSENT])
+        copies = store.reserve(self.shelves[shelf], len(rows), store.regions[region], is_copy=True)
+        store.relocate(rows[: len(copies)], copies)
+        store.release(copies)
+        self.claims.append(rows) if hold else store.release(rows)
+
+    @rule(region=st.integers(0, 2))
+    def take_the_free_space(self, region):
+        extents = sorted(self.store.regions[region].allocator.extents())
+        offsets = [offset for start, end in extents for offset in range(start + 1, end - 6, 9)]
+        if 0 < len(offsets) <= 20 - self.store.table.used_rows:
+            self.claims.append(self.store.reserve_at(self.shelves[0], np.array(offsets)))
+
+    @precondition(lambda self: self.claims)
+    @rule()
+    def release(self):
+        self.store.release(self.claims.pop(0))
+
+    @invariant()
+    def holds(self):
+        self.store.audit()
+        kept = self.store.kept_in(0, len(self.store.table.state))
+        assert self.tiers == {(shelf, name): region for shelf, region, hashes in kept for name in hashes}
+
+
+TestRandomMoves = TieredMachine.TestCase
+TestRandomMoves.settings = settings(max_examples=40, stateful_step_count=40)

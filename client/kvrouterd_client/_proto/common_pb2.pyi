@@ -23,6 +23,8 @@ class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     TIER_UNSPECIFIED: _ClassVar[Tier]
     TIER_HOST: _ClassVar[Tier]
     TIER_ENGINE: _ClassVar[Tier]
+    TIER_GPU: _ClassVar[Tier]
+    TIER_DISK: _ClassVar[Tier]
 STATUS_UNSPECIFIED: Status
 STATUS_OK: Status
 STATUS_MISS: Status
@@ -35,6 +37,8 @@ STATUS_INVALID: Status
 TIER_UNSPECIFIED: Tier
 TIER_HOST: Tier
 TIER_ENGINE: Tier
+TIER_GPU: Tier
+TIER_DISK: Tier
 
 class PageHashes(_message.Message):
     __slots__ = ("hash_bytes", "joined")

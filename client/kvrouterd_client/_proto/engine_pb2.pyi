@@ -19,7 +19,7 @@ class SessionResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish", "settle", "busy_requests")
+    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish", "settle", "busy_requests", "stream_pages", "allocate", "retract")
     ID_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REGISTER_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,9 @@ class Command(_message.Message):
     FINISH_FIELD_NUMBER: _ClassVar[int]
     SETTLE_FIELD_NUMBER: _ClassVar[int]
     BUSY_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    STREAM_PAGES_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATE_FIELD_NUMBER: _ClassVar[int]
+    RETRACT_FIELD_NUMBER: _ClassVar[int]
     id: int
     hello: Hello
     register: Register
@@ -42,23 +45,28 @@ class Command(_message.Message):
     finish: Finish
     settle: Settle
     busy_requests: int
-    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., busy_requests: _Optional[int] = ...) -> None: ...
+    stream_pages: bool
+    allocate: Allocate
+    retract: Slots
+    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., busy_requests: _Optional[int] = ..., stream_pages: bool = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., retract: _Optional[_Union[Slots, _Mapping]] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("id", "welcome", "coverage", "reserved", "chunk", "end")
+    __slots__ = ("id", "welcome", "coverage", "reserved", "chunk", "end", "allocated")
     ID_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     COVERAGE_FIELD_NUMBER: _ClassVar[int]
     RESERVED_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATED_FIELD_NUMBER: _ClassVar[int]
     id: int
     welcome: Welcome
     coverage: Coverage
     reserved: Reserved
     chunk: Chunk
     end: End
-    def __init__(self, id: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., coverage: _Optional[_Union[Coverage, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
+    allocated: Allocated
+    def __init__(self, id: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., coverage: _Optional[_Union[Coverage, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., allocated: _Optional[_Union[Allocated, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version",)
@@ -67,18 +75,72 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("incarnation", "pool_path", "generation_index", "lock_offset", "verify_checksums")
+    __slots__ = ("incarnation", "pool_path", "generation_index", "device_pools", "verify_checksums")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     POOL_PATH_FIELD_NUMBER: _ClassVar[int]
     GENERATION_INDEX_FIELD_NUMBER: _ClassVar[int]
-    LOCK_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_POOLS_FIELD_NUMBER: _ClassVar[int]
     VERIFY_CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     pool_path: str
     generation_index: int
-    lock_offset: int
+    device_pools: _containers.RepeatedCompositeFieldContainer[DevicePool]
     verify_checksums: bool
-    def __init__(self, incarnation: _Optional[int] = ..., pool_path: _Optional[str] = ..., generation_index: _Optional[int] = ..., lock_offset: _Optional[int] = ..., verify_checksums: bool = ...) -> None: ...
+    def __init__(self, incarnation: _Optional[int] = ..., pool_path: _Optional[str] = ..., generation_index: _Optional[int] = ..., device_pools: _Optional[_Iterable[_Union[DevicePool, _Mapping]]] = ..., verify_checksums: bool = ...) -> None: ...
+
+class DevicePool(_message.Message):
+    __slots__ = ("number", "device", "size_bytes", "path", "memory_handle", "memory_offset", "counter_handle", "counter_offset", "event_handle", "event_sync_required")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    EVENT_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    EVENT_SYNC_REQUIRED_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    device: str
+    size_bytes: int
+    path: str
+    memory_handle: bytes
+    memory_offset: int
+    counter_handle: bytes
+    counter_offset: int
+    event_handle: bytes
+    event_sync_required: bool
+    def __init__(self, number: _Optional[int] = ..., device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., path: _Optional[str] = ..., memory_handle: _Optional[bytes] = ..., memory_offset: _Optional[int] = ..., counter_handle: _Optional[bytes] = ..., counter_offset: _Optional[int] = ..., event_handle: _Optional[bytes] = ..., event_sync_required: bool = ...) -> None: ...
+
+class Allocate(_message.Message):
+    __slots__ = ("shelf", "slots", "pool", "resume")
+    SHELF_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    shelf: int
+    slots: int
+    pool: int
+    resume: Allocated
+    def __init__(self, shelf: _Optional[int] = ..., slots: _Optional[int] = ..., pool: _Optional[int] = ..., resume: _Optional[_Union[Allocated, _Mapping]] = ...) -> None: ...
+
+class Allocated(_message.Message):
+    __slots__ = ("offset", "pool_id", "generation")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    POOL_ID_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    pool_id: int
+    generation: int
+    def __init__(self, offset: _Optional[int] = ..., pool_id: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+
+class Slots(_message.Message):
+    __slots__ = ("allocation", "indexes")
+    ALLOCATION_FIELD_NUMBER: _ClassVar[int]
+    INDEXES_FIELD_NUMBER: _ClassVar[int]
+    allocation: int
+    indexes: bytes
+    def __init__(self, allocation: _Optional[int] = ..., indexes: _Optional[bytes] = ...) -> None: ...
 
 class Register(_message.Message):
     __slots__ = ("identity", "shard", "band_bytes")
@@ -132,16 +194,20 @@ class ShardCoverage(_message.Message):
     def __init__(self, shard: _Optional[_Union[_common_pb2.Shard, _Mapping]] = ..., present: _Optional[bytes] = ...) -> None: ...
 
 class Store(_message.Message):
-    __slots__ = ("shelf", "hashes", "hold", "timeout_ms")
+    __slots__ = ("shelf", "hashes", "hold", "timeout_ms", "pool", "slots")
     SHELF_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
     shelf: int
     hashes: _common_pb2.PageHashes
     hold: Hold
     timeout_ms: int
-    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+    pool: int
+    slots: Slots
+    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., pool: _Optional[int] = ..., slots: _Optional[_Union[Slots, _Mapping]] = ...) -> None: ...
 
 class Hold(_message.Message):
     __slots__ = ("name", "offer_id", "ttl_ms")
@@ -162,23 +228,29 @@ class Settle(_message.Message):
     def __init__(self, shelf: _Optional[int] = ..., settlement: _Optional[_Union[_common_pb2.Settlement, _Mapping]] = ...) -> None: ...
 
 class Reserved(_message.Message):
-    __slots__ = ("positions", "offsets", "held_pages")
+    __slots__ = ("positions", "offsets", "held_pages", "generation", "in_place")
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     HELD_PAGES_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    IN_PLACE_FIELD_NUMBER: _ClassVar[int]
     positions: bytes
     offsets: bytes
     held_pages: int
-    def __init__(self, positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., held_pages: _Optional[int] = ...) -> None: ...
+    generation: int
+    in_place: bool
+    def __init__(self, positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., held_pages: _Optional[int] = ..., generation: _Optional[int] = ..., in_place: bool = ...) -> None: ...
 
 class Seal(_message.Message):
-    __slots__ = ("checksums",)
+    __slots__ = ("checksums", "data")
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
     checksums: bytes
-    def __init__(self, checksums: _Optional[bytes] = ...) -> None: ...
+    data: bytes
+    def __init__(self, checksums: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("shelf", "hashes", "timeout_ms", "keep", "layerwise", "avoid", "linger", "hint_json", "hold_ms")
+    __slots__ = ("shelf", "hashes", "timeout_ms", "keep", "layerwise", "avoid", "linger", "hint_json", "hold_ms", "pool", "slots")
     SHELF_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +260,8 @@ class Load(_message.Message):
     LINGER_FIELD_NUMBER: _ClassVar[int]
     HINT_JSON_FIELD_NUMBER: _ClassVar[int]
     HOLD_MS_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
     shelf: int
     hashes: _common_pb2.PageHashes
     timeout_ms: int
@@ -197,7 +271,9 @@ class Load(_message.Message):
     linger: bool
     hint_json: str
     hold_ms: int
-    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., linger: bool = ..., hint_json: _Optional[str] = ..., hold_ms: _Optional[int] = ...) -> None: ...
+    pool: int
+    slots: Slots
+    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., linger: bool = ..., hint_json: _Optional[str] = ..., hold_ms: _Optional[int] = ..., pool: _Optional[int] = ..., slots: _Optional[_Union[Slots, _Mapping]] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("source", "page")
@@ -208,7 +284,7 @@ class Copy(_message.Message):
     def __init__(self, source: _Optional[int] = ..., page: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("first_page", "first_band", "bands", "offsets", "checksums", "generation", "source")
+    __slots__ = ("first_page", "first_band", "bands", "offsets", "checksums", "generation", "source", "in_place", "data")
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     FIRST_BAND_FIELD_NUMBER: _ClassVar[int]
     BANDS_FIELD_NUMBER: _ClassVar[int]
@@ -216,6 +292,8 @@ class Chunk(_message.Message):
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    IN_PLACE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
     first_page: int
     first_band: int
     bands: int
@@ -223,7 +301,9 @@ class Chunk(_message.Message):
     checksums: bytes
     generation: int
     source: int
-    def __init__(self, first_page: _Optional[int] = ..., first_band: _Optional[int] = ..., bands: _Optional[int] = ..., offsets: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., generation: _Optional[int] = ..., source: _Optional[int] = ...) -> None: ...
+    in_place: bool
+    data: bytes
+    def __init__(self, first_page: _Optional[int] = ..., first_band: _Optional[int] = ..., bands: _Optional[int] = ..., offsets: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., generation: _Optional[int] = ..., source: _Optional[int] = ..., in_place: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ()

@@ -48,6 +48,7 @@ class EngineServiceServicer(object):
 
     def Session(self, request_iterator, context):
         """A client's one long-lived stream. Hello comes first. The client's claims end with the stream.
+        After the client's half-close, a streamed session's lookups and loads still run to their end.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

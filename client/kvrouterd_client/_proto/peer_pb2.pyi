@@ -78,14 +78,16 @@ class Pull(_message.Message):
     def __init__(self, shelf_id: _Optional[bytes] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., band: _Optional[int] = ..., message_pages: _Optional[_Iterable[int]] = ..., first_tag: _Optional[int] = ..., load_id: _Optional[int] = ..., position: _Optional[int] = ..., spare_pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Pulled(_message.Message):
-    __slots__ = ("pages", "checksums", "places")
+    __slots__ = ("pages", "checksums", "places", "may_have_more")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]
+    MAY_HAVE_MORE_FIELD_NUMBER: _ClassVar[int]
     pages: int
     checksums: bytes
     places: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, pages: _Optional[int] = ..., checksums: _Optional[bytes] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
+    may_have_more: bool
+    def __init__(self, pages: _Optional[int] = ..., checksums: _Optional[bytes] = ..., places: _Optional[_Iterable[int]] = ..., may_have_more: bool = ...) -> None: ...
 
 class Suspect(_message.Message):
     __slots__ = ("shelf_id", "hashes")

@@ -151,16 +151,20 @@ class Prefixes(_message.Message):
     def __init__(self, fleet_pages: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ...) -> None: ...
 
 class Prefix(_message.Message):
-    __slots__ = ("nodes", "engine_pages", "host_pages", "held_pages")
+    __slots__ = ("nodes", "engine_pages", "host_pages", "held_pages", "gpu_pages", "disk_pages")
     NODES_FIELD_NUMBER: _ClassVar[int]
     ENGINE_PAGES_FIELD_NUMBER: _ClassVar[int]
     HOST_PAGES_FIELD_NUMBER: _ClassVar[int]
     HELD_PAGES_FIELD_NUMBER: _ClassVar[int]
+    GPU_PAGES_FIELD_NUMBER: _ClassVar[int]
+    DISK_PAGES_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedScalarFieldContainer[str]
     engine_pages: int
     host_pages: int
     held_pages: int
-    def __init__(self, nodes: _Optional[_Iterable[str]] = ..., engine_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., held_pages: _Optional[int] = ...) -> None: ...
+    gpu_pages: int
+    disk_pages: int
+    def __init__(self, nodes: _Optional[_Iterable[str]] = ..., engine_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., gpu_pages: _Optional[int] = ..., disk_pages: _Optional[int] = ...) -> None: ...
 
 class RouteRequest(_message.Message):
     __slots__ = ("queries",)

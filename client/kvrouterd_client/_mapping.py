@@ -1,0 +1,107 @@
+"""One session's access to its node's pools."""
+
+import logging
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvrouterd_client import _cuda, _pool
+from kvrouterd_client._proto import engine_pb2
+from kvrouterd_client._wire import POOL_SHIFT, Bytes, Integers
+
+log = logging.getLogger("kvrouterd_client")
+
+
+class LapsedError(Exception):
+    """The node has taken back the space that was to be written."""
+
+
+class MappedPools:
+    is_pinned = False
+
+    def __init__(self, welcome: engine_pb2.Welcome, socket_path: Path) -> None:
+        self._socket_path = socket_path
+        self.path = self._find(welcome.pool_path)
+        with self.path.open("r+b") as file:
+            self.header, self.host = _pool.split(_pool.map_file(file.fileno()))
+        if self.header[:3].tolist() != [_pool.MAGIC, _pool.FORMAT_VERSION, welcome.incarnation]:
+            raise OSError(f"{self.path} is not this node's pool in format {_pool.FORMAT_VERSION}")
+        self._generation_word = _pool.GENERATIONS_WORD + welcome.generation_index
+        self._locks = _pool.PoolLocks(self.path)
+        self._offered = {pool.device: pool for pool in welcome.device_pools}
+        self._memories: dict[int, Any] = {0: self.host}
+        self._number_by_device: dict[Any, int] = {None: 0}
+        self._opening = threading.Lock()
+
+    @property
+    def generation(self) -> int:
+        """The node changes this before it takes back any of the session's claims."""
+        return int(self.header[self._generation_word])
+
+    def number_for(self, device: Any) -> int:
+        """The node's pool on a torch device, or else 0 for its host pool. The first call maps it."""
+        if device not in self._number_by_device:
+            with self._opening:
+                if device not in self._number_by_device:
+                    self._number_by_device[device] = self._open(device)
+        return self._number_by_device[device]
+
+    def rows(self, offset: int, count: int, row_bytes: int, spacing_bytes: int) -> Any:
+        """Evenly spaced rows of bytes: a numpy array in the host pool, and a torch tensor in another."""
+        number, start = divmod(offset, 1 << POOL_SHIFT)
+        return rows_in(self._memories[number], start, count, row_bytes, spacing_bytes)
+
+    @contextmanager
+    def writing(self, offsets: Integers, page_bytes: int, generation: int) -> Iterator[None]:
+        """Not reentrant: one thread does all of a client's writes."""
+        start, end = (_pool.WRITE_LOCKS + int(each) for each in (offsets.min(), offsets.max() + page_bytes))
+        self._locks.lock(start, end)
+        try:
+            if self.generation != generation:
+                raise LapsedError
+            yield
+        finally:
+            self._locks.unlock(start, end)
+
+    def close(self) -> None:
+        """No copy may be running. The memory goes with the last view of it."""
+        self._locks.close()
+        if self.is_pinned:
+            self.is_pinned = False
+            _cuda.unpin(self.host)
+
+    def _find(self, path_at_node: str) -> Path:
+        # Another container may have mounted the node's folder elsewhere.
+        path = Path(path_at_node)
+        return path if path.exists() else self._socket_path.with_name(path.name)
+
+    def _open(self, device: Any) -> int:
+        if device.type == "cuda" and not self.is_pinned:
+            self.is_pinned = _cuda.pin(self.host)
+        if not (pool := self._offered.get(_cuda.device_name(device))):
+            return 0
+        try:
+            if pool.path:
+                with self._find(pool.path).open("r+b") as file:
+                    memory = sys.modules["torch"].from_numpy(_pool.map_file(file.fileno()))
+            else:
+                memory = _cuda.open_pool(pool, device)
+        except (OSError, RuntimeError) as error:
+            log.warning(
+                "cannot map the node's pool on %s, so pages go through host memory: %s", device, error
+            )
+            return 0
+        self._memories[pool.number] = memory
+        return pool.number
+
+
+def rows_in(memory: Any, start: int, count: int, row_bytes: int, spacing_bytes: int) -> Any:
+    if isinstance(memory, np.ndarray):
+        rows: Bytes = np.ndarray((count, row_bytes), np.uint8, memory, start, (spacing_bytes, 1))
+        return rows
+    return memory.as_strided((count, row_bytes), (spacing_bytes, 1), memory.storage_offset() + start)

@@ -1,0 +1,237 @@
+"""Control calls that act on other nodes."""
+
+import asyncio
+import json
+import random
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kvrouterd.node.context import NodeContext
+from kvrouterd.node.locator import Locator
+from kvrouterd.node.routers import Routers
+from kvrouterd.serving.address import Address
+from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel, read
+from kvrouterd.store.shelf import ABSENT, Shelf
+from kvrouterd.store.table import State
+from kvrouterd_client._identity import any_of
+from kvrouterd_client._proto import (
+    common_pb2,
+    control_pb2,
+    control_pb2_grpc,
+    engine_pb2,
+    router_pb2,
+    router_pb2_grpc,
+)
+from kvrouterd_client._wire import Flags, join_hashes
+
+# For a call that moves no pages.
+_ANSWER_S = 2.0
+_CONCURRENT_CALLS = 64
+_ASKED_FOR_SHELVES = 16
+_DRAIN_BYTES, _DRAIN_PAGES = 256 << 20, 8192
+_FAILURES = (*STREAM_ERRORS, TimeoutError)
+
+
+def seconds_until(deadline_s: float) -> float:
+    return max(0.0, deadline_s - time.monotonic())
+
+
+def outcome_of(done: Flags, failure: engine_pb2.End | None) -> control_pb2.Outcome:
+    if done.all():
+        return control_pb2.Outcome(status=common_pb2.STATUS_OK, pages=len(done))
+    failure = failure or engine_pb2.End(
+        status=common_pb2.STATUS_MISS, detail=f"no node holds page {done.argmin()}"
+    )
+    return control_pb2.Outcome(status=failure.status, pages=int(done.sum()), detail=failure.detail)
+
+
+class Fleet:
+    def __init__(self, node: NodeContext, routers: Routers, locator: Locator, address: str) -> None:
+        self._node, self._routers, self._locator, self._address = node, routers, locator, address
+
+    async def shelves_of(self, pages: control_pb2.Pages, deadline_s: float) -> list[engine_pb2.Register]:
+        """The layouts that a model has on the nodes with most of a prompt."""
+        if not self._routers.given:
+            return []
+
+        async def match(stub: Any) -> Any:
+            prompt = router_pb2.Prompt(model=pages.model, tenant=pages.tenant, hashes=pages.hashes)
+            return (await read(stub.Match(iter([router_pb2.MatchRequest(queries=[prompt])])))).answers[0]
+
+        prefixes = sorted(
+            (await self._ask_router(match, deadline_s)).prefixes, key=lambda each: -each.held_pages
+        )
+        holders = [address for prefix in prefixes for address in prefix.nodes][:_ASKED_FOR_SHELVES]
+        request = control_pb2.ListShelvesRequest(model=pages.model, tenant=pages.tenant)
+        wait_s = min(_ANSWER_S, seconds_until(deadline_s) / 2)
+        answers = await asyncio.gather(
+            *(self._call(address, "ListShelves", request, wait_s) for address in holders)
+        )
+        return [shelf for answer in answers if answer for shelf in answer.shelves]
+
+    async def clear(
+        self, request: control_pb2.ClearRequest, outcome: control_pb2.Outcome, deadline_s: float
+    ) -> None:
+        """Adds the other nodes' results to `outcome`."""
+        try:
+            peers = await self._peers(deadline_s)
+        except StreamError as error:
+            outcome.status, outcome.detail = (
+                common_pb2.STATUS_UNAVAILABLE,
+                f"only this node was cleared: {error}",
+            )
+            return
+        request.this_node_only, turns = True, asyncio.Semaphore(_CONCURRENT_CALLS)
+
+        async def pass_on(peer: str) -> None:
+            async with turns:
+                answer = await self._call(peer, "Clear", request, seconds_until(deadline_s))
+            if answer and answer.outcome.status == common_pb2.STATUS_OK:
+                outcome.pages += answer.outcome.pages
+            else:
+                outcome.unreached.append(peer)
+
+        await asyncio.gather(*map(pass_on, peers))
+        if outcome.unreached:
+            outcome.unreached.sort()
+            outcome.status, outcome.detail = (
+                common_pb2.STATUS_UNAVAILABLE,
+                f"no answer from {', '.join(outcome.unreached)}",
+            )
+
+    async def replicate(
+        self, shelves: list[Shelf], hashes: list[bytes], nodes: int, deadline_s: float
+    ) -> control_pb2.Outcome:
+        if nodes < 1:
+            raise ValueError("nodes must be at least 1")
+        # By node, a row for each shelf: the pages that it holds.
+        held: defaultdict[str, Flags] = defaultdict(lambda: np.zeros((len(shelves), len(hashes)), np.bool_))
+        held[self._address][:] = np.reshape(
+            [shelf.find(hashes) != ABSENT for shelf in shelves], held[self._address].shape
+        )
+        for index, shelf in enumerate(shelves):
+            for owner in (await self._locator.locate(shelf.spec, hashes, seconds_until(deadline_s))).owners:
+                held[owner.address][index] |= owner.holds & (owner.shard == shelf.spec.shard)
+        exists = np.logical_or.reduce(list(held.values()))
+        if not exists.any():
+            return outcome_of(np.zeros(len(hashes), np.bool_), None)
+        lacking = [
+            each for each in (self._address, *await self._peers(deadline_s)) if (exists & ~held[each]).any()
+        ]
+        lacking.sort(key=lambda each: int(held[each].sum()))
+        copies, unreached = sum(not (exists & ~flags).any() for flags in held.values()), []
+        source = self._address if not (exists & ~held[self._address]).any() else ""
+        while lacking and copies < nodes and seconds_until(deadline_s):
+            chosen = [lacking.pop() for _ in range(min(nodes - copies, len(lacking), _CONCURRENT_CALLS))]
+            # Half, so that there is time to turn to another node if one does not answer.
+            wait_s = seconds_until(deadline_s) / (2 if lacking else 1)
+            counts = await asyncio.gather(
+                *(self._hand(each, shelves, hashes, source, wait_s) for each in chosen)
+            )
+            copies += counts.count(int(exists.any(axis=0).sum()))
+            unreached += [each for each, count in zip(chosen, counts, strict=True) if count is None]
+        if copies >= nodes:
+            outcome = outcome_of(exists.any(axis=0), None)
+        else:
+            outcome = control_pb2.Outcome(
+                status=common_pb2.STATUS_UNAVAILABLE, detail=f"only {copies} of {nodes} nodes hold the pages"
+            )
+        outcome.unreached.extend(unreached)
+        return outcome
+
+    async def drain(self, max_bytes: int, deadline_s: float) -> control_pb2.Outcome:
+        peers, outcome = await self._peers(deadline_s), control_pb2.Outcome(status=common_pb2.STATUS_OK)
+        batches = list(self._hottest(max_bytes or 1 << 62, len(peers)))
+        for shelf, hashes in batches:
+            if not seconds_until(deadline_s):
+                break
+            owners = (await self._locator.locate(shelf.spec, hashes, seconds_until(deadline_s))).owners
+            elsewhere = any_of((each.holds for each in owners if each.shard == shelf.spec.shard), len(hashes))
+            outcome.pages += int(elsewhere.sum())
+            hashes = [hashes[page] for page in np.flatnonzero(~elsewhere).tolist()]
+            while hashes and peers:
+                wait_s = seconds_until(deadline_s) / min(2, len(peers))
+                count = await self._hand(peer := peers.pop(0), [shelf], hashes, self._address, wait_s)
+                if count is not None:
+                    outcome.pages += count
+                    peers.append(peer)
+                    break
+                outcome.unreached.append(peer)
+        if outcome.pages < (chosen := sum(len(hashes) for _, hashes in batches)):
+            outcome.status, outcome.detail = (
+                (common_pb2.STATUS_TIMEOUT, "the time ran out")
+                if not seconds_until(deadline_s)
+                else (common_pb2.STATUS_FULL, "the peers have no room")
+                if peers
+                else (common_pb2.STATUS_UNAVAILABLE, "no other node answers")
+            )
+            outcome.detail += f", so {chosen - outcome.pages} of {chosen} pages were not handed over"
+        return outcome
+
+    def _hottest(self, max_bytes: int, peers: int) -> Iterator[tuple[Shelf, list[bytes]]]:
+        """Batches, hottest first, and small enough that every peer gets a share."""
+        store, table = self._node.store, self._node.store.table
+        rows = np.flatnonzero((table.state == State.KEPT) & table.durable)
+        rows = rows[~self._node.on_disk(rows)]
+        rows = rows[np.argsort(-table.rank[rows], kind="stable")]
+        ends = np.cumsum([shelf.page_bytes for shelf in table.shelf[rows].tolist()])
+        if not len(rows := rows[ends <= max_bytes]):
+            return
+        batch_bytes = min(_DRAIN_BYTES, -(-int(ends[len(rows) - 1]) // max(1, peers)))
+        for shelf, run in store.by_shelf(rows):
+            step = min(_DRAIN_PAGES, max(1, batch_bytes // shelf.page_bytes))
+            for first in range(0, len(run), step):
+                hashes = table.page_hash[run[first : first + step]].tolist()
+                for length in set(map(len, hashes)):
+                    yield shelf, [each for each in hashes if len(each) == length]
+
+    async def _hand(
+        self, peer: str, shelves: list[Shelf], hashes: list[bytes], source: str, wait_s: float
+    ) -> int | None:
+        """Has a node prefetch pages. Returns how many it now holds, or None if it did not answer."""
+        pages = control_pb2.Pages(
+            hashes=join_hashes(hashes), shelves=[shelf.spec.to_message() for shelf in shelves]
+        )
+        # The router may not have heard of the newest pages yet.
+        if source and len(shelves) == 1 and len(hashes) <= _DRAIN_PAGES:
+            blocks = [int.from_bytes(each[-8:], "big") for each in hashes]
+            pages.hint_json = json.dumps({"source_control_endpoint": source, "block_hashes": blocks})
+        answer = await self._call(peer, "Prefetch", control_pb2.PrefetchRequest(pages=pages), wait_s)
+        return int(answer.outcome.pages) if answer else None
+
+    async def _peers(self, deadline_s: float) -> list[str]:
+        """In a random order."""
+        if not self._routers.given:
+            return []
+        listed = await self._ask_router(
+            lambda stub: stub.ListNodes(router_pb2.ListNodesRequest()), deadline_s
+        )
+        peers = [node.address for node in listed.nodes if node.address != self._address]
+        return random.sample(peers, len(peers))
+
+    async def _ask_router(self, ask: Any, deadline_s: float) -> Any:
+        cause, routers = (
+            f"router {self._routers.given[0]}: the name does not resolve",
+            self._routers.addresses,
+        )
+        for router in routers:
+            try:
+                async with asyncio.timeout(min(_ANSWER_S, seconds_until(deadline_s) / len(routers))):
+                    async with open_channel(router, configured=True) as channel:
+                        return await ask(router_pb2_grpc.RouterServiceStub(channel))
+            except _FAILURES as error:
+                cause = f"router {router}: {describe(error)}"
+        raise StreamError(cause)
+
+    async def _call(self, peer: str, method: str, request: Any, wait_s: float) -> Any:
+        try:
+            async with asyncio.timeout(wait_s), open_channel(Address.parse(peer)) as channel:
+                return await getattr(control_pb2_grpc.ControlServiceStub(channel), method)(
+                    request, timeout=wait_s
+                )
+        except _FAILURES:
+            return None

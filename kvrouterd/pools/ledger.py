@@ -1,0 +1,207 @@
+"""The files that say which page is where in a pool, so that a later run can serve it.
+
+`NAME.pages` is a 64-byte header, then records of the type `_RECORD`, in no order. The header holds
+little-endian 64-bit words: the magic, the format version and the pool's id. A record is written once its page
+is sealed, and zeroed before the page's space is reused. `NAME.shelves/` has a JSON file for each shelf that
+the records name. Nothing is synced: a page is checked against its checksums whenever it is read.
+"""
+
+import json
+import logging
+import os
+import shutil
+import struct
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvrouterd.pools.folders import has_format
+from kvrouterd.store.table import PageTable
+from kvrouterd_client._identity import Shard, ShelfSpec
+from kvrouterd_client._proto import common_pb2
+from kvrouterd_client._wire import MAX_HASH_BYTES, MIN_HASH_BYTES, POOL_SHIFT, Digests, Integers, runs
+
+log = logging.getLogger(__name__)
+
+MAGIC = int.from_bytes(b"KVRPAGES", "little")
+FORMAT_VERSION = 1
+_HEADER_BYTES = 64
+_RECORD = np.dtype(
+    [
+        ("digest", "<u8"),  # Of the other words: see `_digests`.
+        ("shelf", "<u8"),  # The first 8 bytes of its id.
+        ("offset", "<i8"),
+        ("rank", "<i8"),
+        ("hash_bytes", "<u8"),
+        ("page_hash", "V32"),
+        ("checksums", "<u8", 4),
+    ]
+)
+RECORD_BYTES = _RECORD.itemsize
+_NO_RECORD = -1
+
+
+class Recovered(NamedTuple):
+    """One shelf's pages, by ascending offset in their pool."""
+
+    spec: ShelfSpec
+    places: Integers
+    offsets: Integers
+    hashes: list[bytes]
+    checksums: Digests
+    ranks: Integers
+
+
+def delete_ledger(stem: Path) -> None:
+    stem.with_suffix(".pages").unlink(missing_ok=True)
+    shutil.rmtree(stem.with_suffix(".shelves"), ignore_errors=True)
+
+
+class Ledger:
+    """`run` does each write, in order, at once or on a thread. It deals with OSError."""
+
+    def __init__(
+        self, stem: Path, pool_id: int, run: Callable[[Callable[[], object]], object], max_records: int
+    ) -> None:
+        path, self._shelves = stem.with_suffix(".pages"), stem.with_suffix(".shelves")
+        header = struct.pack("<QQQ", MAGIC, FORMAT_VERSION, pool_id).ljust(_HEADER_BYTES, b"\0")
+        data = path.read_bytes() if path.exists() else b""
+        if not (data and has_format(path, data, MAGIC, FORMAT_VERSION) and data.startswith(header)):
+            delete_ledger(stem)
+            path.write_bytes(data := header)
+        self._shelves.mkdir(exist_ok=True)
+        self._descriptor = os.open(path, os.O_RDWR)
+        self._run, self._max_records = run, max_records
+        self._records = min((len(data) - _HEADER_BYTES) // RECORD_BYTES, max_records)
+        os.ftruncate(self._descriptor, _HEADER_BYTES + self._records * RECORD_BYTES)
+        self._stored = np.frombuffer(data, _RECORD, self._records, _HEADER_BYTES)
+        self._free_places: list[int] = []
+        self._place_by_row = np.zeros(0, np.int32)
+        self._pages_by_shelf: Counter[int] = Counter()
+
+    def read(self, capacity_bytes: int) -> Iterator[Recovered]:
+        """The pages that lie within the pool and overlap no other. Pass those that are wanted to `adopt`."""
+        stored, specs = self._stored, self._read_specs()
+        page_bytes = np.zeros(len(stored), np.int64)
+        for key, spec in specs.items():
+            page_bytes[stored["shelf"] == key] = spec.page_bytes
+        sound = (stored["digest"] == _digests(stored)) & (page_bytes > 0)
+        sound &= (stored["hash_bytes"] >= MIN_HASH_BYTES) & (stored["hash_bytes"] <= MAX_HASH_BYTES)
+        sound &= (stored["offset"] >= 0) & (stored["offset"] <= capacity_bytes - page_bytes)
+        sound &= (stored["rank"] >= 0) & (stored["rank"] < 1 << 62)
+        places = np.flatnonzero(sound)
+        places = places[np.argsort(stored["offset"][places])]
+        starts = stored["offset"][places]
+        ends = starts + page_bytes[places]
+        alone = np.ones(len(places), np.bool_)
+        alone[1:] &= starts[1:] >= np.maximum.accumulate(ends)[:-1]
+        alone[:-1] &= ends[:-1] <= starts[1:]
+        places = places[alone]
+        for key, spec in specs.items():
+            if len(own := places[stored["shelf"][places] == key]):
+                records = stored[own]
+                padded = zip(records["page_hash"].tolist(), records["hash_bytes"].tolist(), strict=True)
+                hashes = [page_hash[:length] for page_hash, length in padded]
+                checksums = records["checksums"][:, : len(spec.band_bytes)]
+                yield Recovered(spec, own, records["offset"], hashes, checksums, records["rank"])
+
+    def adopt(self, spec: ShelfSpec, rows: Integers, places: Integers) -> None:
+        self._cover(rows)
+        self._place_by_row[rows] = places
+        self._pages_by_shelf[_key(spec)] += len(rows)
+
+    def finish_reading(self) -> int:
+        """Erases what was not adopted. Returns how many records that was."""
+        free = np.ones(self._records, np.bool_)
+        free[self._place_by_row[self._place_by_row != _NO_RECORD]] = False
+        self._free_places = np.flatnonzero(free)[::-1].tolist()
+        unwanted = np.flatnonzero(free & (self._stored["digest"] != 0))
+        self._run(partial(self._write, unwanted, np.zeros(len(unwanted), _RECORD)))
+        wanted = {f"{key:016x}.json" for key in self._pages_by_shelf}
+        for path in self._shelves.iterdir():
+            if path.name not in wanted:
+                path.unlink()
+        self._stored = np.zeros(0, _RECORD)
+        return len(unwanted)
+
+    def add(self, spec: ShelfSpec, table: PageTable, rows: Integers) -> None:
+        self._cover(rows)
+        rows = rows[table.durable[rows] & (self._place_by_row[rows] == _NO_RECORD)]
+        if not len(rows := rows[: len(self._free_places) + self._max_records - self._records]):
+            return
+        if (key := _key(spec)) not in self._pages_by_shelf:
+            text = json.dumps({"identity": spec.identity, "shard": spec.shard, "band_bytes": spec.band_bytes})
+            self._run(partial(self._shelf_path(key).write_text, text))
+        hashes, records = table.page_hash[rows].tolist(), np.zeros(len(rows), _RECORD)
+        records["shelf"], records["rank"], records["checksums"] = key, table.rank[rows], table.checksums[rows]
+        records["offset"] = table.offset[rows] % (1 << POOL_SHIFT)
+        records["hash_bytes"], records["page_hash"] = (
+            list(map(len, hashes)),
+            np.array(hashes, "S32").view("V32"),
+        )
+        records["digest"] = _digests(records)
+        reused = self._free_places[-len(rows) :]
+        del self._free_places[-len(rows) :]
+        places = np.sort([*reused, *range(self._records, self._records + len(rows) - len(reused))])
+        self._records += len(rows) - len(reused)
+        self.adopt(spec, rows, places)
+        self._run(partial(self._write, places, records))
+
+    def remove(self, spec: ShelfSpec, rows: Integers) -> None:
+        self._cover(rows)
+        places = np.sort(self._place_by_row[rows])
+        if not len(places := places[places != _NO_RECORD]):
+            return
+        self._place_by_row[rows] = _NO_RECORD
+        self._free_places += places.tolist()
+        self._run(partial(self._write, places, np.zeros(len(places), _RECORD)))
+        self._pages_by_shelf[key := _key(spec)] -= len(places)
+        if not self._pages_by_shelf[key]:
+            del self._pages_by_shelf[key]
+            self._run(partial(self._shelf_path(key).unlink, missing_ok=True))
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _cover(self, rows: Integers) -> None:
+        if len(rows) and (short := int(rows.max()) + 1 - len(self._place_by_row)) > 0:
+            added = np.full(max(short, len(self._place_by_row) // 4), _NO_RECORD, np.int32)
+            self._place_by_row = np.concatenate([self._place_by_row, added])
+
+    def _write(self, places: Integers, records: Any) -> None:
+        data = memoryview(records.view(np.uint8))
+        for start, stop in runs(places, 1):
+            position = _HEADER_BYTES + int(places[start]) * RECORD_BYTES
+            os.pwrite(self._descriptor, data[start * RECORD_BYTES : stop * RECORD_BYTES], position)
+
+    def _shelf_path(self, key: int) -> Path:
+        return self._shelves / f"{key:016x}.json"
+
+    def _read_specs(self) -> dict[int, ShelfSpec]:
+        """A file that has changed gives another id, which no record names."""
+        specs = {}
+        for path in self._shelves.iterdir():
+            try:
+                fields = json.loads(path.read_bytes())
+                identity = dict(common_pb2.Identity(fields=fields["identity"]).fields)
+                shard = Shard.from_message(Shard(*fields["shard"]).to_message())
+                spec = ShelfSpec(identity, shard, tuple(map(int, fields["band_bytes"])))
+                specs[_key(spec)] = spec
+            except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+                log.warning("%s is damaged, so its pages are dropped", path)
+        return specs
+
+
+def _key(spec: ShelfSpec) -> int:
+    return int.from_bytes(spec.id[:8], "little")
+
+
+def _digests(records: Any) -> Digests:
+    """Catches a torn record: the magic, plus word i times the magic to the power i, modulo 2**64."""
+    words = records.view("<u8").reshape(len(records), RECORD_BYTES // 8)[:, 1:]
+    digests: Digests = words @ np.cumprod(np.full(words.shape[1], MAGIC, np.uint64)) + np.uint64(MAGIC)
+    return digests

@@ -1,0 +1,139 @@
+"""A node's pools as one space of offsets, and the one way to copy within it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvrouterd.errors import StartupError
+from kvrouterd.pools.device import DevicePool
+from kvrouterd.pools.disk import DiskPool
+from kvrouterd.pools.folders import exclusive
+from kvrouterd.pools.host import HostPool, open_host_pool
+from kvrouterd.pools.ledger import Ledger, delete_ledger
+from kvrouterd.store.store import MAX_PAGES
+from kvrouterd_client._mapping import rows_in
+from kvrouterd_client._wire import POOL_SHIFT, Integers
+
+log = logging.getLogger(__name__)
+
+_COPY_THREADS = 2
+
+
+class Pools:
+    """They are numbered host, then devices, then disk."""
+
+    def __init__(self, host: HostPool, devices: list[DevicePool], disk: DiskPool | None) -> None:
+        self.host, self.devices, self.disk = host, devices, disk
+        self.ledgers = {0: Ledger(host.path.with_suffix(""), host.id, self._write_ledger, MAX_PAGES)}
+        if disk:
+            self.ledgers[1 + len(devices)] = disk.ledger
+        self._memories = [host.pages, *(device.memory for device in devices)]
+        self._threads = ThreadPoolExecutor(_COPY_THREADS, "kvrouterd-copy")
+        self._ledger_failed = False
+
+    def view(self, offset: int, size_bytes: int) -> Any:
+        """Bytes in memory: a numpy array in the host pool, and a torch tensor in another."""
+        number, start = divmod(offset, 1 << POOL_SHIFT)
+        return self._memories[number][start : start + size_bytes]
+
+    def message(self, offset: int, size_bytes: int) -> Any:
+        """The same bytes for UCX, which takes an array or a CUDA tensor."""
+        view = self.view(offset, size_bytes)
+        return view if isinstance(view, np.ndarray) or view.is_cuda else view.numpy()
+
+    def rows(self, offset: int, count: int, row_bytes: int, spacing_bytes: int) -> Any:
+        number, start = divmod(offset, 1 << POOL_SHIFT)
+        return rows_in(self._memories[number], start, count, row_bytes, spacing_bytes)
+
+    def copy(self, targets: Integers, sources: Integers, size_bytes: int) -> None:
+        """Blocks until it is complete. Raises OSError if a disk fails, and RuntimeError if a GPU does."""
+        apart = (np.diff(targets) != size_bytes) | (np.diff(sources) != size_bytes)
+        starts = [0, *(np.flatnonzero(apart) + 1).tolist()]
+        for start, stop in zip(starts, [*starts[1:], len(targets)], strict=True):
+            if start < stop:
+                self._copy_run(int(targets[start]), int(sources[start]), (stop - start) * size_bytes)
+        for device in self.devices:
+            device.finish()
+
+    async def copy_on_thread(self, targets: Integers, sources: Integers, size_bytes: int) -> bool:
+        """Returns whether it worked. Cancel it only when the node stops: the thread would go on writing."""
+        on_disk = self._is_on_disk(int(max(targets.max(), sources.max())))
+        threads = self.disk.threads if self.disk and on_disk else self._threads
+        try:
+            await asyncio.get_running_loop().run_in_executor(threads, self.copy, targets, sources, size_bytes)
+        except OSError:
+            return False  # The disk pool has reported it.
+        except RuntimeError as error:
+            log.warning("a copy between pools failed: %s", error)
+            return False
+        return True
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self.ledgers[0].close()
+
+    def _is_on_disk(self, offset: int) -> bool:
+        return offset >> POOL_SHIFT >= len(self._memories)
+
+    def _copy_run(self, target: int, source: int, size_bytes: int) -> None:
+        if self.disk and self._is_on_disk(target):
+            self.disk.write(target % (1 << POOL_SHIFT), self.view(source, size_bytes))
+            return
+        into, number = self.view(target, size_bytes), target >> POOL_SHIFT
+        if self.disk and self._is_on_disk(source):
+            data = np.empty(size_bytes, np.uint8) if number else into
+            self.disk.read(source % (1 << POOL_SHIFT), data)
+        else:
+            data, number = self.view(source, size_bytes), number or source >> POOL_SHIFT
+        if number:
+            self.devices[number - 1].copy(into, data)
+        elif data is not into:
+            into[:] = data
+
+    def _write_ledger(self, write: Callable[[], object]) -> None:
+        try:
+            write()
+        except OSError as error:
+            if not self._ledger_failed:
+                log.warning("some pages will not survive a restart: --state-dir: %s", error.strerror)
+            self._ledger_failed = True
+
+
+@contextmanager
+def open_pools(
+    state_dir: Path,
+    host_bytes: int,
+    device_bytes: Mapping[str, int],
+    disk_bytes: Mapping[Path, int],
+    incarnation: int,
+    start_empty: bool,
+    release_on_stop: bool,
+) -> Iterator[Pools]:
+    with ExitStack() as stack:
+        stack.enter_context(exclusive(state_dir, "--state-dir", "host"))
+        devices = [
+            stack.enter_context(closing(DevicePool(name, size_bytes, number, state_dir)))
+            for number, (name, size_bytes) in enumerate(device_bytes.items(), 1)
+        ]
+        disk = None
+        for folder, size_bytes in disk_bytes.items():
+            if folder.resolve() != state_dir.resolve():
+                stack.enter_context(exclusive(folder, "--disk-pool", "disk"))
+            disk = stack.enter_context(closing(DiskPool(folder, size_bytes, start_empty)))
+        host = stack.enter_context(open_host_pool(state_dir, host_bytes, incarnation, start_empty))
+        if release_on_stop:
+            stack.callback(host.path.unlink, missing_ok=True)
+            stack.callback(delete_ledger, state_dir / "host")
+        try:
+            if start_empty:
+                delete_ledger(state_dir / "host")
+            pools = stack.enter_context(closing(Pools(host, devices, disk)))
+        except OSError as error:
+            raise StartupError(f"cannot create the host pool in {state_dir}: {error.strerror}") from None
+        yield pools
