@@ -3,7 +3,7 @@ BIN := .venv/bin
 GENERATED := client/kvrouterd_client/_proto
 GENERATOR := .tools/protoc/bin/python
 
-.PHONY: install demo test test-packaging test-engines test-deploy test-slow test-gpu lint proto references redis-server
+.PHONY: install demo test test-packaging test-engines test-deploy test-slow test-gpu lint proto proto-baseline references redis-server
 
 install: .venv/.installed
 
@@ -58,11 +58,16 @@ lint: install .tools/protoc/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/buf lint proto
+	$(BIN)/buf breaking proto --against proto/baseline.binpb
 	scripts/generate_proto.sh $(GENERATOR) .tools/generated
 	@diff -r -x __pycache__ .tools/generated $(GENERATED) || { echo "Generated code is stale: run make proto"; exit 1; }
 
 proto: .tools/protoc/.installed
 	scripts/generate_proto.sh $(GENERATOR) $(GENERATED)
+
+# At each release: `make lint` then refuses any change that would break that release.
+proto-baseline: install
+	$(BIN)/buf build proto --exclude-source-info --output proto/baseline.binpb
 
 references: install
 	$(BIN)/python scripts/generate_references.py

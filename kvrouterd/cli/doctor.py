@@ -56,7 +56,7 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
     findings = [
         machine.check_memlock(settings, root),
         *machine.check_memory(settings, root),
-        machine.check_gpu(root, wanted=bool(getattr(settings, "gpu_pool_bytes", None))),
+        machine.check_gpu(root, wanted=bool(settings.gpu_pool_bytes)),
         _check_socket(settings.socket),
     ]
     routers = await asyncio.gather(*map(ask_router, settings.routers))

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kvrouterd.errors import StartupError
+from kvrouterd.pools.folders import open_pool_file
 from kvrouterd.pools.ledger import RECORD_BYTES, Ledger, delete_ledger
 from kvrouterd_client._wire import Bytes
 
@@ -32,7 +33,7 @@ class DiskPool:
             if start_empty:
                 delete_ledger(folder / "disk")
             self.ledger = Ledger(folder / "disk", 0, self._later, size_bytes // _LEDGER_SHARE // RECORD_BYTES)
-            self._descriptor = os.open(folder / "disk.pool", os.O_RDWR | os.O_CREAT, 0o666)
+            self._descriptor = open_pool_file(folder / "disk.pool")
             old_bytes = os.fstat(self._descriptor).st_size
             if old_bytes > self.capacity_bytes and not start_empty:
                 log.warning("the disk pool has shrunk, so the pages past its new end are dropped")

@@ -28,6 +28,14 @@ def exclusive(folder: Path, flag: str, pool: str) -> Iterator[None]:
         yield
 
 
+def open_pool_file(path: Path) -> int:
+    """A file of an earlier run also gets this run's mode, which the umask holds."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    os.umask(umask := os.umask(0o077))
+    os.fchmod(descriptor, 0o666 & ~umask)
+    return descriptor
+
+
 def has_format(path: Path, head: bytes, magic: int, version: int) -> bool:
     """False for a damaged file. One of another release is refused, so that going back loses nothing."""
     found_magic, found_version = struct.unpack("<QQ", head[:16].ljust(16, b"\0"))

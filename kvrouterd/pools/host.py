@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from kvrouterd.errors import StartupError
-from kvrouterd.pools.folders import has_format
+from kvrouterd.pools.folders import has_format, open_pool_file
 from kvrouterd_client import _pool
 from kvrouterd_client._wire import Bytes
 
@@ -55,7 +55,7 @@ def open_host_pool(
         # Replaced, never cut short or wiped, since a client of the earlier run may have it mapped.
         if is_new := start_empty or not _can_reuse(path, needed_bytes):
             path.unlink(missing_ok=True)
-        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+        with open(open_pool_file(path), "r+b", buffering=0) as file:
             try:
                 pool = HostPool(path, _allocate(file.fileno(), needed_bytes, state_dir), incarnation)
             except BaseException:

@@ -15,7 +15,15 @@ from kvrouterd.serving.logs import printable
 from kvrouterd.settings.schema import SCHEMAS
 from kvrouterd.settings.sources import load
 from kvrouterd_client import Credentials, RouterClient
-from kvrouterd_client._proto import peer_pb2, peer_pb2_grpc, proof_pb2_grpc, router_pb2, router_pb2_grpc
+from kvrouterd_client._proto import (
+    control_pb2,
+    control_pb2_grpc,
+    peer_pb2,
+    peer_pb2_grpc,
+    proof_pb2_grpc,
+    router_pb2,
+    router_pb2_grpc,
+)
 from tests.certificates import issue_certificates
 from tests.support import MIB, Engine, eventually, new_hashes, summary
 
@@ -91,6 +99,8 @@ def test_a_token_guards_every_call_and_can_be_replaced(cluster, connect, tmp_pat
     assert [post(f"http://{router.http}", token) for token in (None, NEW, OLD)] == [401, 401, 200]
     assert refusal_of_link(a).code() == grpc.StatusCode.UNAUTHENTICATED
     assert a.metric("kvrouterd_refused_calls_total", reason="token") == 1
+    with grpc.insecure_channel(a.listen) as channel, pytest.raises(grpc.RpcError, match="token is missing"):
+        control_pb2_grpc.ControlServiceStub(channel).Clear(control_pb2.ClearRequest())
     assert Engine(connect(outsider), 4).load(hashes, hint=hint(a.listen, hashes)).result().pages == 0
     eventually(lambda: "token is missing or wrong" in outsider.log)
 
@@ -240,6 +250,9 @@ def test_another_protocol_version_is_named_and_file_modes_are_as_asked(cluster):
         router_pb2_grpc.RouterServiceStub(channel).ListNodes(router_pb2.ListNodesRequest(), metadata=newer)
     for name in ("host.pool", "node.sock"):
         assert stat.S_IMODE((node.folder / name).stat().st_mode) & 0o666 == 0o660
+    node.stop()
+    cluster.node(MIB, None, "--state-dir", str(node.folder)).wait_ready()
+    assert stat.S_IMODE((node.folder / "host.pool").stat().st_mode) == 0o600
 
 
 def test_a_name_cannot_start_a_line_of_the_log():
