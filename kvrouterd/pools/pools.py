@@ -14,7 +14,7 @@ from kvrouterd.errors import StartupError
 from kvrouterd.pools.device import DevicePool
 from kvrouterd.pools.disk import DiskPool
 from kvrouterd.pools.folders import exclusive
-from kvrouterd.pools.host import HostPool, open_host_pool
+from kvrouterd.pools.host import FILE_NAME, HostPool, open_host_pool
 from kvrouterd.pools.ledger import Ledger, delete_ledger
 from kvrouterd.store.store import MAX_PAGES
 from kvrouterd_client._mapping import rows_in
@@ -126,10 +126,16 @@ def open_pools(
             if folder.resolve() != state_dir.resolve():
                 stack.enter_context(exclusive(folder, "--disk-pool", "disk"))
             disk = stack.enter_context(closing(DiskPool(folder, size_bytes, start_empty)))
+        is_first_run = not (state_dir / FILE_NAME).exists()
         host = stack.enter_context(open_host_pool(state_dir, host_bytes, incarnation, start_empty))
-        if release_on_stop:
-            stack.callback(host.path.unlink, missing_ok=True)
-            stack.callback(delete_ledger, state_dir / "host")
+
+        @stack.push
+        def release(_: object, error: BaseException | None, __: object) -> None:
+            # A first start that fails has nothing to keep, and must not hold the pool's memory.
+            if release_on_stop or (is_first_run and isinstance(error, StartupError)):
+                delete_ledger(state_dir / "host")
+                host.path.unlink(missing_ok=True)
+
         try:
             if start_empty:
                 delete_ledger(state_dir / "host")
