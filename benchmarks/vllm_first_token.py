@@ -24,8 +24,8 @@ def two_engines(page_tokens):
     with tempfile.TemporaryDirectory() as folder, Cluster(512 << 20) as cluster:
         a, b = vllm.start_nodes(cluster, 2)
         with (
-            vllm.Server(folder, model, vllm.connector(a), *flags, threads=2) as first,
-            vllm.Server(folder, model, vllm.connector(b), *flags, threads=2) as second,
+            vllm.Server(folder, model, vllm.connector(a), *flags, threads=2, in_process=True) as first,
+            vllm.Server(folder, model, vllm.connector(b), *flags, threads=2, in_process=True) as second,
         ):
             warm_up = vllm.new_prompt(2 * page_tokens + 1)
             vllm.share(first.wait_ready(), a, warm_up)

@@ -37,6 +37,8 @@ if [ "$(cat installed 2>/dev/null)" != "$recipe" ]; then
       -e 's/return not HAS_TRITON and cls.get_cpu_architecture() != CpuArchEnum.X86/return not HAS_TRITON/' \
       "$package/platforms/cpu.py"
   fi
+  # Let it fork, as it may on a GPU: importing vLLM once instead of in each process halves a start.
+  sed -i 's/os.environ\["VLLM_WORKER_MULTIPROC_METHOD"\] = "spawn"/pass/' "$package/platforms/cpu.py"
   # Only the AVX2 kernels are built, so a newer processor must pass for an older one.
   printf 'torch.cpu._is_%s_supported = lambda: False\n' avx512 avx512_bf16 amx_tile >>"$package/platforms/cpu.py"
   "$root/scripts/engines/build_vllm_kernels.sh" "$python" "vllm-$version"

@@ -49,7 +49,8 @@ class TestRanksAndLayers:
     """One engine has two tensor-parallel ranks. The other has a small cache, and works layer by layer."""
 
     @pytest.fixture(scope="class")
-    def pair(self, nodes, tmp_path_factory):
+    @classmethod
+    def pair(cls, nodes, tmp_path_factory):
         folder, (a, b) = tmp_path_factory.mktemp("ranks"), nodes
         model, small = (
             tiny_model(folder, "llama"),
@@ -124,7 +125,8 @@ def test_pipeline_stages_each_keep_their_layers(nodes, tmp_path):
 
 class TestHybrids:
     @pytest.fixture(scope="class", params=HYBRIDS)
-    def server(self, request, nodes, tmp_path_factory):
+    @classmethod
+    def server(cls, request, nodes, tmp_path_factory):
         folder = tmp_path_factory.mktemp(request.param)
         flags = "--enable-prefix-caching", "--max-num-batched-tokens", "128", "--max-num-seqs", "4"
         model, config = tiny_model(folder, **HYBRIDS[request.param]), connector(nodes[0], **PATIENT)

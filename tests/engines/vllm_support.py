@@ -40,6 +40,7 @@ def environment(threads=1):
         "TORCHDYNAMO_DISABLE": "1",  # Even in eager mode, the sampler would spend a minute compiling.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": str(threads),
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork" if threads == 1 else "spawn",
         "VLLM_SERVER_DEV_MODE": "1",  # For the endpoints that reset caches.
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",

@@ -20,8 +20,6 @@ from kvrouterd_client.connectors.vllm._messages import GroupShape
 
 log = logging.getLogger("kvrouterd_client")
 
-_INCIDENTAL_CONFIG = ("_name_or_path", "_commit_hash", "transformers_version")
-
 
 def engine_format() -> dict[str, str]:
     """Kernels may lay a page out anew in any release, and on a CPU they do for each instruction set."""
@@ -54,19 +52,16 @@ def namespace_of(settings: Settings, config: Any) -> Namespace:
 
 
 def _config_digest(model: Any) -> str:
-    """Covers overrides such as position scaling, which change the KV and leave the weights alone."""
-    text = json.dumps(_without_incidentals(model.hf_config.to_dict()), sort_keys=True, default=str)
+    """Overrides and position scaling change the KV and leave the weights alone.
+
+    The revision covers the rest of the model's configuration, which loading alters in only some processes.
+    """
+    overrides = model.hf_config.to_dict() if callable(model.hf_overrides) else model.hf_overrides
+    positions = getattr(model.hf_text_config, "rope_parameters", None)
+    text = json.dumps([overrides, positions, model.hf_config_path], sort_keys=True, default=str)
     if '"longrope"' in text or '"dynamic"' in text:
         text += str(model.max_model_len)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _without_incidentals(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {
-        str(key): _without_incidentals(each) for key, each in value.items() if key not in _INCIDENTAL_CONFIG
-    }
 
 
 def drops_last_page(config: Any) -> bool:
