@@ -24,6 +24,7 @@ ON_CPU = [
     *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native"),
     *("--sampling-backend", "pytorch", "--grammar-backend", "none", "--disable-overlap-schedule"),
     *("--max-total-tokens", "2048", "--context-length", "1024", "--page-size", str(PAGE_TOKENS)),
+    *("--max-running-requests", "4"),
     *("--skip-server-warmup", "--enable-metrics", "--sleep-on-idle", "--host", "127.0.0.1"),
 ]
 # Long, since two engines and their daemons may share two cores.
@@ -44,6 +45,8 @@ def environment(version):
         "HF_HUB_OFFLINE": "1",
         "DO_NOT_TRACK": "1",
         "OMP_NUM_THREADS": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|0",
         # Imports are most of a start: keep their bytecode, and skip the models that no test runs.
         "PYTHONDONTWRITEBYTECODE": "",
         "PYTHONPYCACHEPREFIX": str(HOME / "bytecode"),
@@ -65,7 +68,7 @@ def hicache_flags(node):
         *("--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"),
         *("--hicache-storage-backend-extra-config", json.dumps(config)),
         *("--hicache-storage-prefetch-policy", "wait_complete"),
-        *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"),
+        *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first", "--hicache-ratio", "2"),
     ]
 
 
@@ -133,11 +136,13 @@ class Server:
         eventually(lambda: self.succeeds("/model_info"), timeout_s=600)
 
     def generate(self, prompt, sampling=None, **fields):
-        sampling = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True, **(sampling or {})}
+        sampling = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True, **(sampling or {})}
         given = {"text" if isinstance(prompt, str) else "input_ids": prompt}
-        answer = json.loads(self.call("/generate", {**given, "sampling_params": sampling, **fields}))
+        answer = json.loads(
+            self.call("/generate", {**given, "sampling_params": sampling, "return_logprob": True, **fields})
+        )
         assert answer["meta_info"]["finish_reason"]["type"] == "length", answer
-        return answer
+        return answer | {"scores": [score for score, *_ in answer["meta_info"]["output_token_logprobs"]]}
 
     def forget(self):
         """Empties the engine's own caches, which it does only when its stores have ended."""

@@ -101,19 +101,20 @@ def test_the_second_engine_reuses_every_full_page(pair):
     before = moved(pair.b, "remote_deliver")
     warm, sent_pages = read(pair, prompt)
     assert (warm["text"], warm["output_ids"]) == (cold["text"], cold["output_ids"])
+    assert warm["scores"] == pytest.approx(cold["scores"], abs=1e-3)
     assert sent_pages == full_pages(cold) >= 8
     assert moved(pair.b, "remote_deliver") - before == sent_pages * PAGE_BYTES
     assert warm["meta_info"]["cached_tokens"] == sent_pages * PAGE_TOKENS
 
 
 def test_altered_kv_changes_the_answer(pair):
-    prompt = new_prompt("altered")
+    prompt, sampling = new_prompt("altered"), {"max_new_tokens": 12}
     pair.writer.alter_kv_if.touch()
     try:
-        cold = publish(pair, prompt)
+        cold = publish(pair, prompt, sampling=sampling)
     finally:
         pair.writer.alter_kv_if.unlink()
-    altered, sent_pages = read(pair, prompt)
+    altered, sent_pages = read(pair, prompt, sampling=sampling)
     assert sent_pages == full_pages(cold)
     assert altered["output_ids"] != cold["output_ids"]
 

@@ -1,6 +1,6 @@
 """Lets SGLang's published wheel run on a CPU. Every process of the engine imports this as it starts.
 
-It stands in for what needs CUDA. The scheduler, the caches, the pools and the model are SGLang's own.
+It stands in for what needs CUDA. The scheduler, the caches and the pools are SGLang's own.
 """
 
 import os
@@ -49,11 +49,45 @@ def always_fork(multiprocessing):
     multiprocessing.set_start_method = lambda *_, **__: set_start_method("fork", force=True)
 
 
+def read_window_slots(module):
+    """The plain attention backend writes a window's KV to the window's own slots, but reads the full ones."""
+
+    def translated(attend):
+        def attend_in_window(self, query, output, keys, values, slots, *arguments, **options):
+            if self.use_sliding_window_kv_pool and options["sliding_window_size"]:
+                if hasattr(self, "runner_ids"):
+                    slots = self.runner_ids.ids_in(module.IdSpaceKind.SLIDING_WINDOW, slots.long())
+                else:
+                    slots = self.token_to_kv_pool.translate_loc_from_full_to_swa(slots.long())
+            return attend(self, query, output, keys, values, slots, *arguments, **options)
+
+        return attend_in_window
+
+    backend = module.TorchNativeAttnBackend
+    backend._run_sdpa_forward_extend = translated(backend._run_sdpa_forward_extend)
+    backend._run_sdpa_forward_decode = translated(backend._run_sdpa_forward_decode)
+
+
+def rename_gemma(module):
+    """SGLang gives Gemma 2 no window pool, by name. The models that get one need GPU kernels."""
+    module.EntryClass = type("WindowedForCausalLM", (module.Gemma2ForCausalLM,), {})
+
+
+def attend_to_latents(module):
+    """The plain attention backend reads only the pool, which holds MLA's latents and not its heads."""
+    module.AttentionBackendRegistry.register("torch_native", module._dispatch_mla_subtype)
+
+
 PATCHES = {
+    "sglang.srt.models.deepseek_common.attention_backend_handler": attend_to_latents,
+    "sglang.srt.layers.attention.torch_native_backend": read_window_slots,
+    "sglang.srt.models.gemma2": rename_gemma,
     "multiprocessing": always_fork,
     "sglang.srt.mem_cache.pool_host.common": lambda it: setattr(
         it, "_cuda_host_register", lambda *_, **__: None
     ),
+    # HiCache refuses to start with under 10 GiB free, and these pools take 200 MB.
+    "sglang.srt.mem_cache.pool_host.base": lambda it: setattr(it, "HICACHE_HOST_MEMORY_RESERVE_BYTES", 0),
     "sglang.srt.mem_cache.pool_host.mha": lambda it: setattr(it, "transfer_kv_direct", copy_rows),
     "kvrouterd_client": lambda it: setattr(it.Cache, "store", store_altered(it.Cache.store)),
 }
