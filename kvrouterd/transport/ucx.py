@@ -1,6 +1,7 @@
 """Tagged two-sided messages through UCXX's core layer, driven by the event loop."""
 
 import asyncio
+import contextlib
 import ctypes
 import os
 import re
@@ -8,7 +9,9 @@ import resource
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from xxhash import xxh3_64_digest
@@ -26,6 +29,10 @@ _DEFAULT_ENVIRONMENT = {
 # Progress calls before the event loop gets a turn.
 _PROGRESS_STEPS = 16
 _DIGEST_BYTES = 8
+# A retired worker outlasts its links by this long, since a link that is being set up may have its address.
+_RETIREMENT_S = 2.5
+_MAX_WORKERS = 16
+_CLOSED = SimpleNamespace(tag_send=None, tag_recv=None)
 
 # Called once UCX has finished with every buffer of a batch, with the first error, if any.
 Completion = Callable[[str | None], None]
@@ -70,14 +77,37 @@ class Transport:
             self._context = libucxx.UCXContext({}, (libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
             # UCX pairs the endpoints of two workers in order of creation. With a worker for each
             # direction, closing the link from A to B cannot break the link from B to A.
-            self.sender = Worker(libucxx, arr.Array, self._context)
-            self.receiver = Worker(libucxx, arr.Array, self._context)
+            self._new_worker = partial(Worker, libucxx, arr.Array, self._context)
+            self._current = {direction: self._new_worker() for direction in ("sender", "receiver")}
+            self._retired: list[Worker] = []
         except libucxx.UCXError as error:
             raise StartupError(f"UCX cannot start ({error}): check UCX_TLS and UCX_NET_DEVICES") from None
         except OSError as error:
             raise StartupError(f"UCX cannot start ({error}): it needs a writable /tmp") from None
         # Such as `tcp/lo` or `rc_mlx5/mlx5_0:1`.
         self.resources: list[str] = re.findall(r"resource .* (\S+/\S+)", self._context.info)
+
+    @property
+    def sender(self) -> "Worker":
+        """For a new link. Keep it for that link: the next may get another."""
+        return self._fresh("sender")
+
+    @property
+    def receiver(self) -> "Worker":
+        return self._fresh("receiver")
+
+    def _fresh(self, direction: str) -> "Worker":
+        """A closed link to a live peer leaves sockets and messages, which go only with the worker."""
+        if (worker := self._current[direction]).is_tainted:
+            self._retired = [each for each in self._retired if not each.is_destroyed]
+            if len(self._retired) + len(self._current) < _MAX_WORKERS:
+                # Out of descriptors or memory, the old one is better than none.
+                with contextlib.suppress(worker.ucx.UCXError, OSError, RuntimeError):
+                    self._current[direction] = self._new_worker()
+                    self._current[direction].refuses_tcp = worker.refuses_tcp
+                    self._retired.append(worker)
+                    worker.retire()
+        return self._current[direction]
 
     @property
     def has_infiniband_modules(self) -> bool:
@@ -108,8 +138,8 @@ class Transport:
         self._registrations.append(handle)
 
     def close(self) -> None:
-        self.sender.close()
-        self.receiver.close()
+        for worker in (*self._current.values(), *self._retired):
+            worker.close()
         for handle in self._registrations:
             _ucp().ucp_mem_unmap(ctypes.c_void_p(self._context.handle), handle)
 
@@ -117,6 +147,11 @@ class Transport:
 def _ucp() -> ctypes.CDLL:
     """The library that UCXX loaded, for the calls that it has no Python binding for."""
     return ctypes.CDLL("libucp.so.0")
+
+
+def _forget_cancelled(endpoint: Any) -> None:
+    """A cancelled send and its endpoint keep each other, and their worker, until UCXX counts such sends."""
+    ctypes.CDLL("libucxx.so")["_ZNK4ucxx8Endpoint16getCancelingSizeEv"](ctypes.c_void_p(endpoint.ucxx_ptr))
 
 
 @dataclass(eq=False)
@@ -131,8 +166,10 @@ class _Batch:
 class Worker:
     def __init__(self, ucx: Any, array: Any, context: Any) -> None:
         self.ucx, self.array = ucx, array
-        self.refuses_tcp = False
-        self._worker = ucx.UCXWorker(context)
+        self.refuses_tcp = self.is_tainted = self._is_retired = False
+        self._endpoints = 0
+        self._closing: dict[Endpoint, Any] = {}
+        self._worker: Any = ucx.UCXWorker(context)
         self._worker.init_blocking_progress_mode()
         address = bytes(self._worker.address)
         self.address = address + xxh3_64_digest(address)
@@ -142,7 +179,13 @@ class Worker:
         self._loop.add_reader(self._worker.epoll_file_descriptor, self._progress)
         self.schedule()
 
+    @property
+    def is_destroyed(self) -> bool:
+        return self._worker is None
+
     def connect(self, address: bytes) -> "Endpoint":
+        if self.is_destroyed:
+            raise TransportError("the link took too long to set up")
         address, digest = address[:-_DIGEST_BYTES], address[-_DIGEST_BYTES:]
         # UCX trusts an address's contents, and a damaged one can abort the process.
         if not address or xxh3_64_digest(address) != digest:
@@ -150,6 +193,7 @@ class Worker:
         try:
             remote = self.ucx.UCXAddress.create_from_buffer(address)
             endpoint = Endpoint(self, self._worker.create_endpoint_from_worker_address(remote, True))
+            self._endpoints += 1
             if self.refuses_tcp and is_tcp(chosen := endpoint.transports()):
                 endpoint.close()
                 raise TransportError(f"--require-rdma is set, but UCX chose {chosen} for this link")
@@ -163,17 +207,41 @@ class Worker:
         self._batches.append(batch)
         self.schedule()
 
-    def cancel_orphans(self) -> None:
-        """An endpoint that fails hands its requests to the worker, which cancels them only when told to."""
+    def endpoint_closed(self, endpoint: "Endpoint", native: Any, was_alive: bool) -> None:
+        self._closing[endpoint] = native
+        # An endpoint that fails hands its requests to the worker, which cancels them only when told to.
         self._worker.cancel_inflight_requests()
         self.schedule()
+        self._endpoints -= 1
+        self.is_tainted |= was_alive
+        if self._is_retired:
+            self.retire()
+
+    def retire(self) -> None:
+        self._is_retired = True
+        if not self._endpoints:
+            self._loop.call_later(_RETIREMENT_S, self._destroy)
+
+    def _destroy(self) -> None:
+        if self._batches:
+            self.retire()
+        elif not self._endpoints and not self.is_destroyed:
+            self._worker.cancel_inflight_requests()
+            self.close()
+            # UCXX would receive each unexpected message, and block for as long as its sender is frozen.
+            probe, details = _ucp().ucp_tag_probe_nb, ctypes.create_string_buffer(64)
+            probe.restype, any_tag = ctypes.c_void_p, ctypes.c_uint64(0)
+            while probe(ctypes.c_void_p(self._worker.handle), any_tag, any_tag, 1, details):
+                pass
+            self._worker = self._scheduled = None
 
     def schedule(self) -> None:
         if self._scheduled is None:
             self._scheduled = self._loop.call_soon(self._run_scheduled)
 
     def close(self) -> None:
-        self._loop.remove_reader(self._worker.epoll_file_descriptor)
+        if not self.is_destroyed:
+            self._loop.remove_reader(self._worker.epoll_file_descriptor)
         if self._scheduled:
             self._scheduled.cancel()
 
@@ -182,15 +250,19 @@ class Worker:
         self._progress()
 
     def _progress(self) -> None:
-        for _ in range(_PROGRESS_STEPS):
-            if not (busy := self._worker.progress_once()):
-                break
-        # Sleeping on the descriptor is safe only once the worker is armed.
-        if busy or not self._worker.arm():
-            self.schedule()
+        if not self.is_destroyed:
+            for _ in range(_PROGRESS_STEPS):
+                if not (busy := self._worker.progress_once()):
+                    break
+            # Sleeping on the descriptor is safe only once the worker is armed.
+            if busy or not self._worker.arm():
+                self.schedule()
         for batch in [batch for batch in self._batches if self._advance(batch)]:
             self._batches.remove(batch)
             batch.on_done(batch.error)
+        if self._closing:
+            for endpoint in self._closing.keys() - {batch.endpoint for batch in self._batches}:
+                _forget_cancelled(self._closing.pop(endpoint))
 
     def _advance(self, batch: _Batch) -> bool:
         while batch.requests and batch.requests[0].completed:
@@ -232,9 +304,10 @@ class Endpoint:
     def close(self) -> None:
         """Ends every message in flight. Their completions still say when the buffers are free."""
         if not self._closed:
-            self._closed = True
+            self._closed, was_alive = True, self._endpoint.alive
             self._endpoint.close_blocking()
-            self._worker.cancel_orphans()
+            self._worker.endpoint_closed(self, self._endpoint, was_alive)
+            self._endpoint = _CLOSED  # The real one would keep its worker.
 
     def _post(self, post: Any, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
         batch, ucx = _Batch(self, deque(), buffers, on_done), self._worker.ucx

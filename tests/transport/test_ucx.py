@@ -1,8 +1,10 @@
 import asyncio
+import os
 
 import numpy as np
 import pytest
 
+from kvrouterd.transport import ucx
 from kvrouterd.transport.ucx import TransportError
 from tests.support import MIB, random_bytes, with_transport
 
@@ -45,5 +47,30 @@ def test_a_damaged_address_never_reaches_ucx():
         for address in (b"", b"\xff" * 200, transport.sender.address[1:]):
             with pytest.raises(TransportError, match="damaged"):
                 transport.receiver.connect(address)
+
+    with_transport(scenario)
+
+
+def test_links_that_are_closed_midway_leave_no_sockets(monkeypatch):
+    """UCX keeps some of them until their worker goes."""
+    monkeypatch.setattr(ucx, "_RETIREMENT_S", 0)
+
+    async def scenario(transport):
+        def open_files():
+            return len(os.listdir("/proc/self/fd"))
+
+        before, page = open_files(), np.zeros(1 << 20, np.uint8)
+        for turns in range(24):
+            sender, receiver = transport.sender, transport.receiver
+            ends = [sender.connect(receiver.address), receiver.connect(sender.address)]
+            ends[0].send([page], turns, lambda _: None)
+            for end in ends[:: 1 if turns % 2 else -1]:
+                for _ in range(turns // 2):
+                    await asyncio.sleep(0)
+                end.close()
+            await asyncio.sleep(0.002)
+        assert transport.sender and transport.receiver
+        while open_files() > before:
+            await asyncio.sleep(0.01)
 
     with_transport(scenario)
