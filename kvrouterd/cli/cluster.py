@@ -1,5 +1,6 @@
 """A router and nodes as child processes on free loopback ports."""
 
+import random
 import shutil
 import signal
 import socket
@@ -9,6 +10,8 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,8 @@ from kvrouterd.errors import StartupError
 
 _START_TIMEOUT_S = 60
 _STOP_TIMEOUT_S = 10
+# Below the kernel's own choices, one of which could take the port before its daemon does.
+_ports = cycle(random.sample(range(10_000, 32_768), 22_768))
 
 
 def start_child(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[str]":
@@ -31,9 +36,11 @@ def start_child(module: str, *arguments: str, **options: Any) -> "subprocess.Pop
 
 
 def free_address() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    for port in islice(_ports, 1000):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return f"127.0.0.1:{port}"
+    raise StartupError("cannot find a free port on 127.0.0.1")
 
 
 def wait_until(condition: Callable[[], object], what: str, timeout_s: float = _START_TIMEOUT_S) -> None:
