@@ -17,6 +17,7 @@ from kvrouterd_client._tensors import Tensor, adopt, typed
 
 # A small first band lets the forward start early. The others are larger, since each costs a message a page.
 _BAND_END_EIGHTHS = (1, 3, 6, 8)
+MAX_LAYERS, MAX_PARTS = 4096, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +179,8 @@ def _check_heads(kv_heads: int | None, heads: int, ranks: int) -> int:
 def _numbered(layers: Any, first_layer: int) -> list[tuple[int, Any]]:
     if not isinstance(layers, list | tuple | Mapping) or not layers:
         raise ValueError("layers must be a list with one tensor, or tuple of tensors, for each layer")
+    if len(layers) > MAX_LAYERS:
+        raise ValueError(f"{len(layers)} layers exceed the limit of {MAX_LAYERS} for one group")
     if not isinstance(layers, Mapping):
         return list(enumerate(layers, first_layer))
     numbered = {integer("a layer's number", number, minimum=0): layer for number, layer in layers.items()}
@@ -194,6 +197,8 @@ def _adopt_layer(number: int, layer: Any, head_axis: int | None) -> dict[int | s
     )
     if not parts:
         raise ValueError(f"layer {number} has no tensors")
+    if len(parts) > MAX_PARTS:
+        raise ValueError(f"the {len(parts)} parts of layer {number} exceed the limit of {MAX_PARTS}")
     adopted = {name: adopt(f"part {name!r} of layer {number}", part) for name, part in parts.items()}
     if head_axis is None:
         return adopted

@@ -40,14 +40,24 @@ class Record:
     @classmethod
     def decode(cls, page: bytes) -> "Record":
         """Raises ValueError, naming the cause."""
-        fields: Any = json.loads(page)
+        try:
+            fields: Any = json.loads(page)
+        except RecursionError:
+            raise ValueError("the record is nested too deeply") from None
         if (version := fields.get("format") if isinstance(fields, dict) else None) != FORMAT_VERSION:
             raise ValueError(f"the record's format is {version!r}, and this client reads {FORMAT_VERSION}")
         del fields["format"]
         try:
-            return cls(**fields)
+            record = cls(**fields)
         except TypeError as error:
             raise ValueError(f"the record is malformed: {error}") from None
+        numbers = record.offer_id, record.tokens, record.position, record.metadata_version
+        others = record.metadata_hex, record.identity, record.shard_identity
+        if not all(isinstance(each, int) and 0 <= each < 1 << 64 for each in numbers) or (
+            list(map(type, others)) != [str, dict, dict]
+        ):
+            raise ValueError("the record is malformed: a field has the wrong type")
+        return record
 
     def page_hashes(self, pages: int) -> list[bytes]:
         """Random for each offer, so that a request id which is used again never finds old pages."""

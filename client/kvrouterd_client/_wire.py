@@ -20,6 +20,8 @@ POOL_SHIFT = 52
 DOMAINS = ("target", "draft")
 MAX_REQUEST_PAGES = 1 << 18
 MAX_SHARDS = 1024
+# Different shards on one node, over all of its namespaces.
+MAX_NODE_SHARDS = 4096
 MAX_IDENTITY_BYTES = 1 << 16
 MAX_HINT_BYTES = 2 << 20
 MAX_MESSAGE_BYTES = 64 << 20
@@ -27,6 +29,8 @@ MAX_TIMEOUT_S = 3600
 MAX_PIN_S = 30 * 86400
 # Operations that one client may have in flight.
 MAX_OPERATIONS = 4096
+# The pages that those may name together, or one control call over all of its shelves.
+MAX_QUEUED_PAGES = 1 << 22
 
 GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

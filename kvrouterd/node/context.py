@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from kvrouterd.node.journal import Journals
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.pins import Pins
 from kvrouterd.node.room import RoomQueue
+from kvrouterd.node.shelves import Shelves
 from kvrouterd.node.spill import Spiller
 from kvrouterd.pools.pools import Pools
 from kvrouterd.store.budgets import Region
@@ -49,8 +49,8 @@ class NodeContext:
         if pools.disk:
             disk = store.add_region(common_pb2.TIER_DISK, pools.disk.capacity_bytes)
             self._spillers[store.host] = Spiller(self, store.host, disk)
-        # A shelf lasts while it has a page, a client or a transfer.
-        self.shelves: WeakValueDictionary[bytes, Shelf] = WeakValueDictionary()
+        self._shelves = Shelves()
+        self.shelves = self._shelves.by_id
         self.holds, self.pins = Holds(store, self.release), Pins(store, self.release)
         self.metrics = NodeMetrics(store, self.holds, self.pins, self.shelves, pools.disk)
         self.loads: set[Holder] = set()
@@ -68,15 +68,15 @@ class NodeContext:
                 ledger.remove(shelf.spec, rows)
 
     def shelf(self, spec: ShelfSpec) -> Shelf:
-        return self.shelves.setdefault(spec.id, Shelf(spec))
+        return self._shelves.of_spec(spec)
 
     def shelves_of(self, family: bytes) -> list[Shelf]:
-        return [shelf for shelf in self.shelves.values() if shelf.spec.family == family and shelf.row_by_hash]
+        return self._shelves.in_family(family)
 
     def present(self, namespace: bytes, hashes: Sequence[bytes]) -> Iterator[tuple[Shard, Flags]]:
         """Each shard of a namespace that has any of the pages here, and which."""
-        for shelf in self.shelves.values():
-            if shelf.spec.namespace == namespace and (flags := shelf.find(hashes) != ABSENT).any():
+        for shelf in self._shelves.in_namespace(namespace):
+            if (flags := shelf.find(hashes) != ABSENT).any():
                 yield shelf.spec.shard, flags
 
     def memory_region(self, number: int) -> Region:

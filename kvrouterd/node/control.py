@@ -18,7 +18,14 @@ from kvrouterd.serving.streams import StreamError
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd_client._identity import ShelfSpec, any_of
 from kvrouterd_client._proto import common_pb2, control_pb2, engine_pb2
-from kvrouterd_client._wire import MAX_PIN_S, MAX_TIMEOUT_S, Flags, join_hashes, split_hashes
+from kvrouterd_client._wire import (
+    MAX_PIN_S,
+    MAX_QUEUED_PAGES,
+    MAX_TIMEOUT_S,
+    Flags,
+    join_hashes,
+    split_hashes,
+)
 
 _MAX_CALLS = 256
 _MAX_SHELVES = 4096
@@ -112,9 +119,12 @@ class ControlService:
         if not named:
             here = self._shelves_here(pages.model, pages.tenant)
             named = await self._fleet.shelves_of(pages, deadline_s) if deadline_s else []
-        return list(
-            dict.fromkeys([*here, *(self._node.shelf(ShelfSpec.from_message(each)) for each in named)])
-        )
+        shelves = dict.fromkeys([*here, *(self._node.shelf(ShelfSpec.from_message(each)) for each in named)])
+        if len(shelves) * len(pages.hashes.joined) > MAX_QUEUED_PAGES * pages.hashes.hash_bytes > 0:
+            raise ValueError(
+                f"a call may name {MAX_QUEUED_PAGES} pages over all of its {len(shelves)} shelves"
+            )
+        return list(shelves)
 
     async def _prefetch(
         self, pages: control_pb2.Pages, ttl_s: float | None, deadline_s: float

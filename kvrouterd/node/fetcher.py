@@ -23,8 +23,9 @@ from kvrouterd_client._wire import POOL_SHIFT, Integers, join_hashes, leading_tr
 _MESSAGE_BYTES = 4 << 20
 # One band of several pages is never a run at its owner. From this size, a message each beats packing them.
 _UNPACKED_BAND_BYTES = 192 << 10
-# After a failure, an owner is asked last for this long.
-_SUSPICION_S = 10.0
+# After a failure, an owner is asked last for this long, and then until it has greeted a link.
+_SUSPICION_S, _PROBE_S = 10.0, 1.0
+_MAX_SUSPECTS = 4096
 # The part of the pool that may hold transient pages for loads that are lagging behind.
 _LINGER_SHARE = 0.25
 _LINGER_S = 5.0
@@ -34,7 +35,7 @@ class Fetcher:
     def __init__(self, node: NodeContext, span_gaps: bool) -> None:
         self._node, self._span_gaps = node, span_gaps
         self._links: dict[int, OwnerLink] = {}
-        self._failed_at_s: dict[int, float] = {}
+        self._suspect_until_s: dict[int, float] = {}
         self._in_flight: dict[Shelf, dict[bytes, Batch]] = {}
         # Batches that are still writing an engine's slots, though their load has let them go.
         self._abandoned: set[Batch] = set()
@@ -45,12 +46,18 @@ class Fetcher:
     def live_links(self) -> list[OwnerLink]:
         return [link for link in self._links.values() if link.transports and not link.failure]
 
-    def is_suspect(self, incarnation: int) -> bool:
-        return time.monotonic() - self._failed_at_s.get(incarnation, -_SUSPICION_S) < _SUSPICION_S
+    def is_suspect(self, owner: Owner) -> bool:
+        """Asking may open a link to it, so that no load has to find out whether it has recovered."""
+        if time.monotonic() < self._suspect_until_s.get(owner.incarnation, 0):
+            return True
+        if self._suspect_until_s.pop(owner.incarnation, 0) and not self.link(owner).transports:
+            self._suspect_until_s[owner.incarnation] = time.monotonic() + _PROBE_S
+        return owner.incarnation in self._suspect_until_s
 
     def suspect(self, incarnation: int) -> None:
-        self._failed_at_s = {peer: at_s for peer, at_s in self._failed_at_s.items() if self.is_suspect(peer)}
-        self._failed_at_s[incarnation] = time.monotonic()
+        self._suspect_until_s[incarnation] = time.monotonic() + _SUSPICION_S
+        if len(self._suspect_until_s) > _MAX_SUSPECTS:
+            del self._suspect_until_s[next(iter(self._suspect_until_s))]
 
     def claim_local(self, shelf: Shelf, hashes: list[bytes]) -> Batch:
         """Claims the leading pages that are here, and alike. The first must be here."""

@@ -32,6 +32,8 @@ class Holds:
 
     def add(self, hold: engine_pb2.Hold, rows: Integers) -> None:
         """Takes over the caller's claim on `rows`."""
+        if not len(rows):
+            return  # Offers are bounded by their pages.
         offer = self._offers.setdefault(hold.name, {}).setdefault(hold.offer_id, _Offer())
         offer.rows.append(rows)
         self._store.stand(rows)

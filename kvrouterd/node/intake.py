@@ -67,8 +67,8 @@ class Intake:
     def _reserve(self, pages: int, region: Region) -> Integers:
         node, shelf, host = self._node, self._shelf, self._node.store.host
         on_device = node.reserve(shelf, pages * (region is not host), region)
-        # Loads come first: they have a request waiting on them.
-        room_pages = 0 if node.room else node.spare_pages(shelf) if node.loads else pages
+        # Loads come first: they have a request waiting on them. An offer stays claimed for those to come.
+        room_pages = 0 if node.room else node.spare_pages(shelf) if node.loads or self._hold else pages
         return np.concatenate([on_device, node.reserve(shelf, min(pages - len(on_device), room_pages), host)])
 
     async def until_unwritable(self) -> None:

@@ -53,7 +53,7 @@ class Journals:
     """Passes news to every open stream. A new one starts from a snapshot, so it misses nothing."""
 
     def __init__(self) -> None:
-        self._open: set[Journal] = set()
+        self._open: list[Journal] = []
         self._load_by_client: dict[object, float] = {}
 
     @property
@@ -73,7 +73,7 @@ class Journals:
 
     @contextmanager
     def open(self) -> Iterator[Journal]:
-        self._open.add(journal := Journal())
+        self._open.append(journal := Journal())
         try:
             yield journal
         finally:

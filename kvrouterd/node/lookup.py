@@ -23,18 +23,19 @@ async def look_up(
     first_pages: Mapping[Shelf, int],
     hashes: list[bytes],
     timeout_s: float,
-    wait: bool,
+    retry_turn: asyncio.Lock | None,
     hint_json: str,
 ) -> engine_pb2.Coverage:
+    """With `retry_turn`, it waits for the pages to exist. Those that share one ask again in turn."""
     started_s = time.monotonic()
     while True:
         answer, status = await _survey(
             node, locator, first_pages, hashes, started_s + timeout_s - time.monotonic(), hint_json
         )
         waited_s = time.monotonic() - started_s
-        if not wait or status == common_pb2.STATUS_OK or waited_s + 2 * _MAX_RETRY_S > timeout_s:
+        if not retry_turn or status == common_pb2.STATUS_OK or waited_s + 2 * _MAX_RETRY_S > timeout_s:
             node.metrics.finished("lookup", status, waited_s)
-            if not wait:
+            if not retry_turn:
                 found = int(
                     any_of(
                         (np.frombuffer(each.present, np.bool_) for each in answer.shards), len(hashes)
@@ -44,6 +45,8 @@ async def look_up(
                 node.metrics.lookup_pages["missing"].inc(len(hashes) - found)
             return answer
         await asyncio.sleep(min(max(waited_s / 10, _MIN_RETRY_S), _MAX_RETRY_S))
+        async with retry_turn:
+            await asyncio.sleep(0)
 
 
 def explain_miss(node: NodeContext, spec: ShelfSpec, hashes: list[bytes], located: Located) -> str:

@@ -12,7 +12,7 @@ _ATTEMPTS_PER_OWNER = 2
 
 
 class OwnerChoice:
-    def __init__(self, is_suspect: Callable[[int], bool]) -> None:
+    def __init__(self, is_suspect: Callable[[Owner], bool]) -> None:
         self.located = False
         # Only a hint's source is known, so the router may name others.
         self.partial = False
@@ -39,7 +39,7 @@ class OwnerChoice:
                 self._candidates(page),
                 key=lambda owner: (
                     self._failures[owner.incarnation],
-                    self._is_suspect(owner.incarnation),
+                    self._is_suspect(owner),
                     owner.distance,
                     -leading_true(owner.holds[page:]),
                 ),

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 
 from kvrouterd.node import streaming
+from kvrouterd.node.admission import Admission
 from kvrouterd.node.allocations import Allocation, Allocations
 from kvrouterd.node.context import NodeContext
 from kvrouterd.node.fetcher import Fetcher
@@ -21,7 +22,7 @@ from kvrouterd.node.lookup import look_up
 from kvrouterd.node.settling import tell_owners
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
-from kvrouterd.serving.streams import Outbox, check_version, messages, until_first_ends
+from kvrouterd.serving.streams import Outbox, check_version, messages, paced, until_first_ends
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd_client._identity import ShelfSpec
 from kvrouterd_client._pool import MAX_SESSIONS
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _MAX_SHELVES = 4096
 _MAX_QUEUED_EVENTS = 1024
+_MAX_AWAITED_PAGES = 4096
 # A client that has not finished this long after its deadline is frozen, and loses its claims.
 _CLAIM_GRACE_S = 1.0
 _OK = engine_pb2.End(status=common_pb2.STATUS_OK)
@@ -76,6 +78,8 @@ class _Session:
         self._stores: dict[int, Intake] = {}
         self._loads: dict[int, tuple[Load, asyncio.TimerHandle]] = {}
         self._allocations: dict[int, Allocation] = {}
+        self._admission = Admission(self._node, self._shelf, self._start, self._refuse)
+        self._retry_turn = asyncio.Lock()
 
     async def serve(self, context: Any) -> None:
         await until_first_ends(self._read_commands(context), self._outbox.pump(partial(self._write, context)))
@@ -86,6 +90,7 @@ class _Session:
         self._closed = True
         self._host.advance_generation(self.generation_index)
         self._node.journals.set_load(self, 0)
+        self._admission.close()
         for task in self._waits.values():
             task.cancel()
         for operation in list(self._loads):
@@ -97,7 +102,7 @@ class _Session:
 
     async def _read_commands(self, context: Any) -> None:
         async for request in messages(context):
-            for command in request.commands:
+            async for command in paced(request.commands):
                 await self._outbox.room()
                 if self._closed:
                     return
@@ -106,7 +111,9 @@ class _Session:
                 else:
                     self._greet(command)
         # A tool such as grpcurl says all that it has to say, and then listens.
-        while self._streamed and (self._loads or self._waits or not self._outbox.is_drained):
+        while self._streamed and (
+            self._loads or self._waits or self._admission.waiting or not self._outbox.is_drained
+        ):
             self._written.clear()
             await self._written.wait()
 
@@ -173,23 +180,33 @@ class _Session:
             case "busy_requests":
                 self._node.journals.set_load(self, command.busy_requests)
             case "stream_pages":
-                if self._loads or self._stores or self._waits or self._allocations:
+                if any(self._in_progress):
                     raise ValueError("stream_pages must come before any operation")
                 self._streamed |= command.stream_pages
             case "register":
                 self._register(operation, command.register)
             case "lookup" | "store" | "load" | "settle" | "allocate" | "retract":
-                running = self._waits, self._stores, self._loads, self._settling, self._allocations
-                if any(operation in operations for operations in running):
+                if self._is_in_progress(operation):
                     raise ValueError(f"operation {operation} is in progress already")
-                if sum(len(operations) for operations in running) >= MAX_OPERATIONS:
+                if sum(map(len, self._in_progress)) >= MAX_OPERATIONS:
                     self._refuse(
                         command, common_pb2.STATUS_FULL, f"{MAX_OPERATIONS} operations are in flight"
                     )
                 else:
-                    getattr(self, f"_start_{kind}")(command)
+                    self._admission.submit(command)
             case _:
                 raise ValueError(f"unexpected command: {kind}")
+
+    @property
+    def _in_progress(self) -> tuple[Collection[int], ...]:
+        waiting = self._admission.waiting
+        return self._waits, self._stores, self._loads, self._settling, self._allocations, waiting
+
+    def _is_in_progress(self, operation: int) -> bool:
+        return any(operation in operations for operations in self._in_progress)
+
+    def _start(self, command: engine_pb2.Command) -> None:
+        getattr(self, f"_start_{command.WhichOneof('kind')}")(command)
 
     def _register(self, handle: int, request: engine_pb2.Register) -> None:
         if len(self._shelves) >= _MAX_SHELVES:
@@ -239,6 +256,8 @@ class _Session:
 
     def _seal(self, operation: int, seal: engine_pb2.Seal) -> None:
         # A streaming client need not wait for Reserved.
+        if self._admission.waiting.get(operation) == "store":
+            self._admission.hurry(operation)
         if begin := self._waiting_stores.pop(operation, None):
             self._waits.pop(operation).cancel()
             begin()
@@ -260,12 +279,14 @@ class _Session:
             raise ValueError(f"got {len(request.first_pages)} first pages for {len(shelves)} shelves")
         first_pages = dict(zip(shelves, request.first_pages or [0] * len(shelves), strict=True))
         hashes, timeout_s = split_hashes(request.hashes), _timeout_s(request.timeout_ms)
+        if request.wait and len(hashes) > _MAX_AWAITED_PAGES:
+            raise ValueError(f"a lookup may wait for at most {_MAX_AWAITED_PAGES} pages")
 
         async def answer() -> dict[str, Any]:
-            locator, wait, hint_json = self._service.locator, request.wait, request.hint_json
+            locator, turn = self._service.locator, self._retry_turn if request.wait else None
             return {
                 "coverage": await look_up(
-                    self._node, locator, first_pages, hashes, timeout_s, wait, hint_json
+                    self._node, locator, first_pages, hashes, timeout_s, turn, request.hint_json
                 )
             }
 
@@ -340,6 +361,7 @@ class _Session:
         async def run() -> None:
             event = await answer()
             del self._waits[operation]
+            self._admission.end(operation)
             self._tell(operation, **event)
 
         self._waits[operation] = spawn(run())
@@ -352,6 +374,9 @@ class _Session:
             self._tell(operation, chunk=news)
 
     def _finish(self, operation: int, finish: engine_pb2.Finish) -> None:
+        if self._admission.waiting.get(operation) == "store":
+            self._tell(operation, end=engine_pb2.End(status=common_pb2.STATUS_CANCELLED))
+        self._admission.end(operation)
         if operation in self._stores:
             self._tell(operation, end=self._stores.pop(operation).close(finish.status))
         elif operation in self._loads:
@@ -378,6 +403,7 @@ class _Session:
         load, timer = self._loads.pop(operation)
         timer.cancel()
         load.close(status)
+        self._admission.end(operation)
 
     @property
     def _generation(self) -> int:
@@ -408,6 +434,8 @@ class _Session:
         self._outbox.put(engine_pb2.Event(id=operation, **event))
 
     def _refuse(self, command: engine_pb2.Command, status: common_pb2.Status, detail: str) -> None:
+        if not self._is_in_progress(command.id):
+            self._admission.end(command.id)
         if (kind := command.WhichOneof("kind")) in ("lookup", "store", "load"):
             self._node.metrics.finished(str(kind), status, 0)
         self._tell(command.id, end=engine_pb2.End(status=status, detail=detail))

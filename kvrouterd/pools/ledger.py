@@ -86,9 +86,9 @@ class Ledger:
     def read(self, capacity_bytes: int) -> Iterator[Recovered]:
         """The pages that lie within the pool and overlap no other. Pass those that are wanted to `adopt`."""
         stored, specs = self._stored, self._read_specs()
-        page_bytes = np.zeros(len(stored), np.int64)
-        for key, spec in specs.items():
-            page_bytes[stored["shelf"] == key] = spec.page_bytes
+        keys, shelves = np.unique(stored["shelf"], return_inverse=True)
+        sizes = [specs[key].page_bytes if key in specs else 0 for key in keys.tolist()]
+        page_bytes = np.array(sizes, np.int64)[shelves]
         sound = (stored["digest"] == _digests(stored)) & (page_bytes > 0)
         sound &= (stored["hash_bytes"] >= MIN_HASH_BYTES) & (stored["hash_bytes"] <= MAX_HASH_BYTES)
         sound &= (stored["offset"] >= 0) & (stored["offset"] <= capacity_bytes - page_bytes)
@@ -101,13 +101,14 @@ class Ledger:
         alone[1:] &= starts[1:] >= np.maximum.accumulate(ends)[:-1]
         alone[:-1] &= ends[:-1] <= starts[1:]
         places = places[alone]
-        for key, spec in specs.items():
-            if len(own := places[stored["shelf"][places] == key]):
-                records = stored[own]
-                padded = zip(records["page_hash"].tolist(), records["hash_bytes"].tolist(), strict=True)
-                hashes = [page_hash[:length] for page_hash, length in padded]
-                checksums = records["checksums"][:, : len(spec.band_bytes)]
-                yield Recovered(spec, own, records["offset"], hashes, checksums, records["rank"])
+        places = places[np.argsort(shelves[places], kind="stable")]
+        for start, stop in runs(shelves[places], 0):
+            records = stored[own := places[start:stop]]
+            spec = specs[int(records["shelf"][0])]
+            padded = zip(records["page_hash"].tolist(), records["hash_bytes"].tolist(), strict=True)
+            hashes = [page_hash[:length] for page_hash, length in padded]
+            checksums = records["checksums"][:, : len(spec.band_bytes)]
+            yield Recovered(spec, own, records["offset"], hashes, checksums, records["rank"])
 
     def adopt(self, spec: ShelfSpec, rows: Integers, places: Integers) -> None:
         self._cover(rows)
@@ -187,7 +188,7 @@ class Ledger:
         for path in self._shelves.iterdir():
             try:
                 fields = json.loads(path.read_bytes())
-                identity = dict(common_pb2.Identity(fields=fields["identity"]).fields)
+                identity = dict(common_pb2.Identity(fields=dict(fields["identity"])).fields)
                 shard = Shard.from_message(Shard(*fields["shard"]).to_message())
                 spec = ShelfSpec(identity, shard, tuple(map(int, fields["band_bytes"])))
                 specs[_key(spec)] = spec

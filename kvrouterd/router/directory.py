@@ -60,6 +60,9 @@ class MemoryDirectory:
 
     async def join(self, member: Member) -> None:
         if earlier := self._roster.members.get(member.address):
+            # The first report of a run that has died may come in after its successor's.
+            if earlier.arrival > member.arrival:
+                raise StaleInventoryError("a newer stream has replaced this one")
             await self.leave(earlier)
         self._roster.members[member.address] = member
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 
 from kvrouterd.serving.address import Address
 from kvrouterd_client._identity import Shard, check_identity, digest, family_of
 from kvrouterd_client._proto import common_pb2, router_pb2
+from kvrouterd_client._wire import MAX_NODE_SHARDS
 
-MAX_HOLDERS_PER_NODE = 4096
 _TIERS = {common_pb2.TIER_HOST, common_pb2.TIER_ENGINE, common_pb2.TIER_GPU, common_pb2.TIER_DISK}
+MAX_HOLDERS_PER_NODE = len(_TIERS) * MAX_NODE_SHARDS
 _MAX_NODE_BYTES = 4096
 _REMEMBERED_NAMESPACES = 256
 
@@ -26,6 +28,8 @@ class Member:
     holders: dict[tuple[Shard, int], int] = field(default_factory=dict)
     # Its latest identities by namespace, oldest first.
     namespaces: dict[bytes, dict[str, str]] = field(default_factory=dict)
+    # Higher for a stream that greeted this router later.
+    arrival: int = field(default_factory=count().__next__)
 
     def __post_init__(self) -> None:
         Address.parse(self.node.address)
@@ -42,7 +46,7 @@ class Member:
         if change.tier not in _TIERS:
             raise ValueError(f"tier {change.tier} is not known to this router")
         if kind not in self.holders and len(self.holders) >= MAX_HOLDERS_PER_NODE:
-            raise ValueError(f"a node may report at most {MAX_HOLDERS_PER_NODE} different shards")
+            raise ValueError(f"a node may report at most {MAX_HOLDERS_PER_NODE} pairs of shard and tier")
         return kind
 
 

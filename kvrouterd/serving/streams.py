@@ -1,7 +1,8 @@
 """Long-lived gRPC streams: a message costs about half of a unary call, and a batch costs little more."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -17,6 +18,7 @@ Item = TypeVar("Item")
 
 # The longest that a node waits before it tries a router again. A new router waits longer to be ready.
 ROUTER_RETRY_S = 0.5
+_TURN_S, _MAX_REST_S = 0.01, 0.25
 
 _KEEPALIVE_OPTIONS = [
     ("grpc.keepalive_time_ms", 2500),
@@ -96,6 +98,17 @@ async def read(stream: Any) -> Any:
 async def messages(stream: Any) -> AsyncIterator[Any]:
     while (message := await stream.read()) is not grpc.aio.EOF:
         yield message
+
+
+async def paced(items: Iterable[Item]) -> AsyncIterator[Item]:
+    """For the work in one message. After a long turn, other streams get the event loop for as long."""
+    began_s = time.monotonic()
+    for item in items:
+        yield item
+        if time.monotonic() - began_s > _TURN_S:
+            await asyncio.sleep(0)  # The tasks that it started are part of its turn.
+            await asyncio.sleep(min(time.monotonic() - began_s, _MAX_REST_S))
+            began_s = time.monotonic()
 
 
 @asynccontextmanager

@@ -112,7 +112,7 @@ def test_large_pages_get_their_turn_among_small_ones(connect, small, fleet):
     large.wait_for(large_hashes)
 
     def churn(first):
-        reader = Engine(client, 30)
+        reader = Engine(connect(small), 30)
         for _ in range(1000):
             if not finished.is_set():
                 reader.load(hashes[first : first + 30], keep=False).result()
