@@ -3,7 +3,7 @@ BIN := .venv/bin
 GENERATED := client/kvrouterd_client/_proto
 GENERATOR := .tools/protoc/bin/python
 
-.PHONY: install demo test test-packaging test-engines test-deploy test-slow test-gpu lint proto proto-baseline references redis-server
+.PHONY: install demo test test-packaging test-engines test-deploy test-slow test-chaos test-flakes test-gpu lint proto proto-baseline references redis-server
 
 install: .venv/.installed
 
@@ -42,6 +42,14 @@ test-slow: install .tools/grpcurl/bin/grpcurl
 
 .tools/grpcurl/bin/grpcurl:
 	command -v grpcurl >/dev/null || micromamba create -q -y -p $(CURDIR)/.tools/grpcurl -c conda-forge grpcurl
+
+test-chaos: install
+	$(BIN)/pytest -m chaos -s
+
+# Stops at the first run that fails.
+RUNS ?= 20
+test-flakes: install
+	for run in $$(seq $(RUNS)); do echo "run $$run"; $(BIN)/pytest -q tests/cluster tests/faults || exit 1; done
 
 test-gpu: install
 	$(BIN)/pytest -m gpu -rs

@@ -1,0 +1,286 @@
+"""Two nodes and two routers in one thread. Only memory, time and the network are not the real ones.
+
+A node has its real store, stores, spilling, journals and inventory streams, and a router its real service
+and index. A page's bytes are its hash, so a page in the wrong place shows.
+"""
+
+import asyncio
+from contextlib import suppress
+from itertools import count
+from random import Random
+from types import SimpleNamespace
+from typing import ClassVar
+from unittest.mock import patch
+
+import grpc
+import numpy as np
+from prometheus_client import CollectorRegistry
+
+from kvrouterd.node import context, inventory
+from kvrouterd.node.intake import Intake
+from kvrouterd.router.directory import MemoryDirectory
+from kvrouterd.router.service import RouterService
+from kvrouterd.serving import daemon
+from kvrouterd.serving.address import Address
+from kvrouterd.store.shelf import ABSENT
+from kvrouterd.store.table import State
+from kvrouterd_client._identity import Shard, ShelfSpec
+from kvrouterd_client._proto import common_pb2, engine_pb2, router_pb2
+from kvrouterd_client._wire import POOL_SHIFT, join_hashes, unpack_digests, unpack_integers
+from tests.simulation.scheduler import Network, VirtualLoop
+
+STEPS, EXPIRY_S, POOL_BYTES = 24, 10.0, 192
+# An inventory stream whose end was lost is replaced within this long.
+CONVERGENCE_S = 15
+SPECS = [ShelfSpec({"model": "m"}, Shard(), (8,)), ShelfSpec({"model": "n"}, Shard(0, 1, 2), (16,))]
+PROMPTS = [[bytes([1 + prompt, 1 + page] * 4) for page in range(8)] for prompt in range(6)]
+KEYS = np.concatenate([spec.router_keys(prompt) for spec in SPECS for prompt in PROMPTS])
+
+
+class Ignored:
+    """Stands in for a node's metrics, which take longer to make than a run does."""
+
+    def __getattr__(self, _):
+        return self
+
+    def __call__(self, *_):
+        return self
+
+    __getitem__ = __enter__ = __call__
+
+    def __exit__(self, *_):
+        pass
+
+
+class Pools:
+    def __init__(self, random):
+        self.host, self.devices, self.ledgers = SimpleNamespace(pages=bytearray(POOL_BYTES)), [], {}
+        self.disk = SimpleNamespace(capacity_bytes=POOL_BYTES, is_writable=True)
+        self._memories, self._random = [self.host.pages, bytearray(POOL_BYTES)], random
+
+    def view(self, offset, size_bytes):
+        number, start = divmod(int(offset), 1 << POOL_SHIFT)
+        return memoryview(self._memories[number])[start : start + size_bytes]
+
+    async def copy_on_thread(self, targets, sources, size_bytes):
+        await asyncio.sleep(self._random.uniform(0, 0.5))
+        for target, source in zip(targets, sources, strict=True):
+            self.view(target, size_bytes)[:] = self.view(source, size_bytes)
+        return self._random.random() < 0.9
+
+
+class Node:
+    def __init__(self, world, address):
+        self.identity = router_pb2.Node(incarnation=next(world.incarnations), address=address)
+        self.context = context.NodeContext(self.identity.incarnation, Pools(world.random), None, "lru", {})
+        self.store, self._random = self.context.store, world.random
+        self._shelves = [self.context.shelf(spec) for spec in SPECS]
+        self._stores, self._claims = [], []
+        reporter = inventory.Inventory(self.context, self.identity, None)
+        self._tasks = [daemon.spawn(reporter.report_to(Address.parse(each))) for each in world.ROUTERS]
+
+    def begin_store(self):
+        shelf, hashes = self._choose()
+        intake = Intake(self.context, shelf, engine_pb2.Store(hashes=join_hashes(hashes)), 2.0, None)
+        reserved = intake.reserved(0)
+        unwritten = zip(unpack_integers(reserved.positions), unpack_integers(reserved.offsets), strict=True)
+        self._stores.append((intake, shelf, [(hashes[page], offset) for page, offset in unwritten]))
+
+    def end_store(self):
+        """As a client that may die after some of its pages."""
+        if self._stores:
+            intake, shelf, pages = self._stores.pop(self._random.randrange(len(self._stores)))
+            pages = pages[: self._random.randrange(3 * len(pages) + 1)]
+            for page_hash, offset in pages:
+                self.context.pools.view(offset, shelf.page_bytes)[:] = page_hash * (shelf.page_bytes // 8)
+            intake.seal(bytes(8 * len(pages)))
+            intake.close(common_pb2.STATUS_OK)
+
+    def store_at_once(self):
+        self.begin_store()
+        self.end_store()
+
+    def claim(self):
+        shelf, hashes = self._choose()
+        rows = shelf.find(hashes)
+        self.store.claim(rows := rows[rows != ABSENT])
+        self._claims.append((rows, self.store.table.offset[rows], self.store.table.page_hash[rows]))
+
+    def release(self):
+        if self._claims:
+            self.context.release(self._claims.pop(self._random.randrange(len(self._claims)))[0])
+
+    def drop(self):
+        shelf, hashes = self._choose()
+        rows = shelf.find(hashes[-2:])
+        self.store.drop(rows[rows != ABSENT])
+
+    def finish_everything(self):
+        while self._stores or self._claims:
+            self.end_store()
+            self.release()
+
+    def kill(self):
+        for task in self._tasks:
+            task.cancel()
+
+    def audit(self):
+        self.store.audit()
+        table = self.store.table
+        kept = table.state == State.KEPT
+        for _, offsets, hashes in [(None, table.offset[kept], table.page_hash[kept]), *self._claims]:
+            for offset, page_hash in zip(offsets, hashes, strict=True):
+                assert self.context.pools.view(offset, 8) == page_hash, "a page has other bytes"
+
+    def holdings(self):
+        return {
+            (shelf.spec.shard, region.tier, key)
+            for shelf, region, hashes in self.store.kept_in(0, 1 << 30)
+            for key in shelf.spec.router_keys(hashes).tolist()
+        }
+
+    def _choose(self):
+        random = self._random
+        return random.choice(self._shelves), random.choice(PROMPTS)[: random.randint(1, 8)]
+
+
+class Router:
+    def __init__(self):
+        self.directory = MemoryDirectory()
+        self._service = RouterService(self.directory, None, EXPIRY_S, CollectorRegistry())
+        self._tasks, self._streams, self._members = [], [], {}
+
+    def accept(self, end):
+        async def serve():
+            try:
+                with suppress(grpc.aio.AbortError):
+                    await self._service.Inventory(None, end)
+            finally:
+                end.close()
+
+        self._streams.append(_Told(end.other))
+        self._tasks.append(daemon.spawn(serve()))
+
+    def kill(self):
+        for task in self._tasks:
+            task.cancel()
+
+    async def picture(self):
+        """What it would answer: by address, the run and its holdings."""
+        roster = await self.directory.roster()
+        picture = {address: (member.node.incarnation, set()) for address, member in roster.members.items()}
+        for number, pages in (await self.directory.match(KEYS)).items():
+            holder = roster.holders[number]
+            keys = (key for page, key in enumerate(KEYS.tolist()) if pages >> page & 1)
+            picture[holder.member.address][1].update((holder.shard, holder.tier, key) for key in keys)
+        return picture
+
+    async def audit(self):
+        picture = await self.picture()
+        for address, (incarnation, holdings) in picture.items():
+            assert incarnation >= self._members.get(address, 0), "an older run replaced a newer one"
+            assert any(stream.once_said(incarnation, holdings) for stream in reversed(self._streams)), (
+                "the router has a picture that its node never gave"
+            )
+        self._members = {address: incarnation for address, (incarnation, _) in picture.items()}
+
+
+class _Told:
+    """Every state that one stream has described, worked out with plain sets."""
+
+    def __init__(self, end):
+        self._reports, self._read, self._now, self._states = end.written, 0, frozenset(), {frozenset()}
+
+    def once_said(self, incarnation, holdings):
+        if not self._reports or self._reports[0].node.incarnation != incarnation:
+            return False
+        for change in (change for report in self._reports[self._read :] for change in report.changes):
+            keys = unpack_digests(change.added or change.removed).tolist()
+            entries = {(Shard.from_message(change.shard), change.tier, key) for key in keys}
+            self._now = self._now | entries if change.added else self._now - entries
+            self._states.add(self._now)
+        self._read = len(self._reports)
+        return frozenset(holdings) in self._states
+
+
+class World:
+    # Nothing listens at these, and nothing dials them.
+    NODES, ROUTERS = ["127.0.0.1:1", "127.0.0.1:2"], ["127.0.0.1:3", "127.0.0.1:4"]
+    ACTIONS: ClassVar = {
+        Node.store_at_once: 8,
+        Node.begin_store: 2,
+        Node.end_store: 2,
+        Node.claim: 3,
+        Node.release: 2,
+        Node.drop: 1,
+        "restart a node": 2,
+        "restart a router": 1,
+    }
+
+    def __init__(self, seed):
+        self.random, self.incarnations = Random(seed), count(1)
+        self.network = Network(self.random)
+        self.nodes, self.routers = {}, self.network.servers
+
+    async def run(self):
+        self.routers.update((address, Router()) for address in self.ROUTERS)
+        self.nodes.update((address, Node(self, address)) for address in self.NODES)
+        for _ in range(STEPS):
+            self._step()
+            await asyncio.sleep(self.random.choice([0, 0.002, 0.02, 0.2, 1]))
+            await self._audit()
+        self.network.is_faulty = False
+        self.routers.update((address, Router()) for address in self.ROUTERS if address not in self.routers)
+        for node in self.nodes.values():
+            node.finish_everything()
+        await asyncio.sleep(CONVERGENCE_S)
+        await self._audit()
+        truth = {each: (node.identity.incarnation, node.holdings()) for each, node in self.nodes.items()}
+        for router in self.routers.values():
+            assert await router.picture() == truth, "the index has not converged"
+            keys = {key for _, holdings in truth.values() for *_, key in holdings}
+            assert router.directory.index.pages == len(keys), "the index has leaked pages"
+        assert not any(node.store.claimed_pages for node in self.nodes.values()), "a claim has leaked"
+
+    def _step(self):
+        (action,) = self.random.choices(list(self.ACTIONS), list(self.ACTIONS.values()))
+        address = self.random.choice(self.ROUTERS if action == "restart a router" else self.NODES)
+        self.network.faults[getattr(action, "__name__", action)] += 1
+        if action == "restart a node":
+            self.nodes[address].kill()
+            self.nodes[address] = Node(self, address)
+        elif action != "restart a router":
+            action(self.nodes[address])
+        elif router := self.routers.pop(address, None):
+            router.kill()
+            asyncio.get_running_loop().call_later(self.random.uniform(0, 2), self._revive, address)
+
+    def _revive(self, address):
+        if address not in self.routers:
+            self.routers[address] = Router()
+
+    async def _audit(self):
+        for node in self.nodes.values():
+            node.audit()
+        for router in list(self.routers.values()):
+            await router.audit()
+
+
+def simulate(seed):
+    """Returns the network, with its record of what happened. Raises AssertionError if anything broke."""
+    world, errors = World(seed), []
+
+    async def run():
+        asyncio.get_running_loop().set_exception_handler(lambda _, details: errors.append(details))
+        async with daemon.background_tasks():
+            await world.run()
+
+    with (
+        patch.object(inventory, "open_channel", world.network.channel),
+        patch.object(context, "NodeMetrics", Ignored()),
+        patch.object(daemon.log, "error", lambda _, exc_info: errors.append(exc_info)),
+        asyncio.Runner(loop_factory=VirtualLoop) as runner,
+    ):
+        runner.run(run())
+    assert not errors, f"a task failed: {errors[0]!r}"
+    return world.network
