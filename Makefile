@@ -3,6 +3,8 @@ BIN := .venv/bin
 GENERATED := client/kvrouterd_client/_proto
 GENERATOR := .tools/protoc/bin/python
 
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-packaging test-engines test-deploy test-slow test-chaos test-flakes test-gpu lint proto proto-baseline references redis-server
 
 install: .venv/.installed
@@ -11,7 +13,10 @@ install: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	@# Compiles only the modules that are used, which is a small part of torch and transformers.
+	@$(BIN)/python -c 'import kvrouterd.cli.daemons, kvrouterd.node.daemon, kvrouterd.router.daemon, ucxx'
+	@$(BIN)/python -c 'import transformers.models.llama.modeling_llama'
 	@touch $@
 
 # The generator pins an old protobuf, so it gets an environment of its own.
@@ -24,7 +29,7 @@ demo: install
 	$(BIN)/kvrouterd demo
 
 test: lint redis-server
-	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest
+	OMP_NUM_THREADS=1 PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 # The router's tests start real servers. Debian's redis-tools has the program, and starts no service.
 redis-server:

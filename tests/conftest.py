@@ -8,13 +8,25 @@ from hypothesis import HealthCheck, settings
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd.cli.main import DEMO_MODEL
 from kvrouterd_client import Client
+from tests.forking import fork_daemon
 from tests.support import MIB, claimed, eventually
 
 os.environ.update(UCX_NET_DEVICES="lo", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
+# Or each of some hundred daemons would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_starts(request):
+    """The suites that are about starting and stopping run the real command."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name not in ("cli", "chaos", "deploy", "engines", "packaging"):
+            patch.setattr("kvrouterd.cli.cluster.start_child", fork_daemon)
+        yield
 
 
 def check_clean(daemons):

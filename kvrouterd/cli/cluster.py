@@ -1,5 +1,6 @@
 """A router and nodes as child processes on free loopback ports."""
 
+import os
 import random
 import shutil
 import signal
@@ -23,6 +24,8 @@ _START_TIMEOUT_S = 60
 _STOP_TIMEOUT_S = 10
 # Below the kernel's own choices, one of which could take the port before its daemon does.
 _ports = cycle(random.sample(range(10_000, 32_768), 22_768))
+# These daemons need neither BLAS threads nor public certificate authorities, which slow a start.
+_QUICK_START = {"OPENBLAS_NUM_THREADS": "1", "SSL_CERT_FILE": os.devnull}
 
 
 def start_child(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[str]":
@@ -72,7 +75,9 @@ class Daemon:
 
     def start(self, *flags: str) -> None:
         with (self.folder / "log").open("a") as log:
-            self.process = start_child("kvrouterd", *self._arguments, *flags, stdout=log, stderr=log)
+            self.process = start_child(
+                "kvrouterd", *self._arguments, *flags, stdout=log, stderr=log, env=os.environ | _QUICK_START
+            )
 
     def wait_ready(self) -> None:
         wait_until(self._is_ready, f"the {self._arguments[0]} to be ready")
@@ -122,7 +127,9 @@ class Cluster:
     def __init__(self, pool_bytes: int = 0) -> None:
         # Containers often have a /dev/shm of 64 MiB.
         in_memory = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > pool_bytes + (16 << 20)
-        self.folder = Path(tempfile.mkdtemp(prefix="kvrouterd-", dir="/dev/shm" if in_memory else None))
+        self.folder = Path(
+            tempfile.mkdtemp(prefix=f"kvrouterd-{os.getpid()}-", dir="/dev/shm" if in_memory else None)
+        )
         self.daemons: list[Daemon] = []
 
     def router(self, *flags: str) -> Daemon:

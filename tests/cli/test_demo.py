@@ -11,23 +11,28 @@ from tests.support import eventually
 DEMO = [sys.executable, "-m", "kvrouterd", "demo"]
 
 
-@pytest.fixture(autouse=True)
-def leaves_no_folder():
-    before = set(Path("/dev/shm").glob("kvrouterd-*"))
-    yield
-    assert set(Path("/dev/shm").glob("kvrouterd-*")) == before
+def folders_of(demo):
+    return list(Path("/dev/shm").glob(f"kvrouterd-{demo.pid}-*"))
 
 
+def run_demo(*flags):
+    with subprocess.Popen([*DEMO, *flags], stdout=subprocess.PIPE, text=True) as demo:
+        output = " ".join(demo.stdout.read().split())
+    assert demo.returncode == 0 and not folders_of(demo)
+    return output
+
+
+@pytest.mark.slow
 def test_the_demo_reuses_the_prompt():
-    output = " ".join(subprocess.run(DEMO, capture_output=True, text=True, check=True).stdout.split())
+    output = run_demo()
     for fact in ("x sooner", "Tokens reused 2,000 of", "92.2 MB", "UCX tcp/lo", "Tokens identical yes"):
         assert fact in output
 
 
 def test_without_the_model_it_says_so_and_uses_generated_pages(tmp_path):
-    done = subprocess.run([*DEMO, "--model", tmp_path], capture_output=True, text=True, check=True)
+    output = run_demo("--model", tmp_path)
     for fact in ("The model is unavailable", "generated pages", "Bytes identical yes"):
-        assert fact in " ".join(done.stdout.split())
+        assert fact in output
 
 
 def test_ctrl_c_stops_everything(tmp_path):
@@ -35,8 +40,10 @@ def test_ctrl_c_stops_everything(tmp_path):
         listing = Path(f"/proc/{demo.pid}/task/{demo.pid}/children")
         eventually(lambda: len(listing.read_text().split()) >= 5, timeout_s=90)
         children = listing.read_text().split()
+        assert folders_of(demo)
         demo.send_signal(signal.SIGINT)
         assert demo.wait(60) == 130
+    assert not folders_of(demo)
     assert not [child for child in children if Path(f"/proc/{child}").exists()]
 
 

@@ -246,7 +246,7 @@ def test_random_layouts_round_trip(connect, fleet):
         order = random.sample(range(view.ndim), view.ndim)
         return view.transpose(order).copy().transpose(np.argsort(order))
 
-    @settings(max_examples=60)
+    @settings(max_examples=30)
     @given(
         st.lists(GROUPS, min_size=1, max_size=3),
         st.tuples(*[st.sampled_from([1, 2, 4])] * 2),

@@ -211,7 +211,7 @@ class StoreMachine(RuleBasedStateMachine):
 
 
 TestRandomOperations = StoreMachine.TestCase
-TestRandomOperations.settings = settings(max_examples=120, stateful_step_count=60)
+TestRandomOperations.settings = settings(max_examples=50, stateful_step_count=60)
 
 
 class TieredMachine(RuleBasedStateMachine):

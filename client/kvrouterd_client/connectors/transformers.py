@@ -179,7 +179,7 @@ def _applies(model: Any, templates: list[Any], windows: list[int | None], window
             output = model(torch.zeros((1, 1), dtype=torch.long, device=model.device), **{name: past})
         return torch.as_tensor(output[0])
 
-    return torch.equal(logits(0), logits(1000))
+    return bool(torch.equal(logits(0), logits(1000)))
 
 
 def _fingerprint(model: Any) -> str:
