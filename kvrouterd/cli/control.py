@@ -125,7 +125,7 @@ def clear(model: str, tenant: str, namespace: bytes, **call: Any) -> None:
     )
 
 
-def _call(method: str, request: Any, done: str, node: str, timeout: float, as_json: bool) -> None:
+def call_node(node: str, method: str, request: Any, timeout: float) -> Any:
     async def ask() -> Any:
         path = Endpoint(node, None).socket_path
         opened: Any = (
@@ -139,9 +139,13 @@ def _call(method: str, request: Any, done: str, node: str, timeout: float, as_js
             )
 
     try:
-        result = from_outcome(asyncio.run(ask()).outcome)
+        return asyncio.run(ask())
     except STREAM_ERRORS as error:
         raise click.ClickException(f"node {node}: {describe(error)}") from None
+
+
+def _call(method: str, request: Any, done: str, node: str, timeout: float, as_json: bool) -> None:
+    result = from_outcome(call_node(node, method, request, timeout).outcome)
     click.echo(json.dumps(dataclasses.asdict(result)) if as_json else f"{result.pages} pages {done}")
     if result.status != "ok":
         raise click.ClickException(f"{result.status}: {result.detail}")

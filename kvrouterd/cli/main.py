@@ -24,6 +24,7 @@ _COMMANDS_BY_MODULE = {
     "doctor": ("doctor",),
     "health": ("health",),
     "control": ("prefetch", "pin", "unpin", "replicate", "drain", "clear"),
+    "bench": ("bench",),
     "main": ("demo", "replay"),
 }
 _MODULE_BY_COMMAND = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names}

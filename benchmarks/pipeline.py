@@ -1,0 +1,184 @@
+"""The load pipeline under other conditions than one reader on fresh pools. Run it on a quiet machine."""
+
+import multiprocessing
+import os
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+from support import MIB, W2, W3, Engine, medians, new_hashes, nodes, run, seconds
+from xxhash import xxh3_64_intdigest
+
+from kvrouterd.cli import cluster
+
+SHAPES = {"W2": W2, "W3": W3}
+
+
+def total_s(reader, writer, hashes):
+    return reader.timed_load(writer, hashes)[1]
+
+
+def close(*engines):
+    for engine in engines:
+        engine.client.close()
+
+
+def local():
+    for name, shape in SHAPES.items():
+        with nodes(512 * MIB, ()) as (node,):
+            writer, reader = Engine(node, *shape), Engine(node, *shape, seed=1)
+            hashes, pages = writer.publish(), np.moveaxis(writer.kv, 2, 0).copy()
+
+            def bare(reader=reader, pages=pages):
+                reader.kv.fill(0)
+                started_s = time.perf_counter()
+                for page, slot in zip(pages, reader.slots.tolist(), strict=True):
+                    xxh3_64_intdigest(page)
+                    reader.kv[:, :, slot] = page
+                return time.perf_counter() - started_s
+
+            bare_s, ours_s = medians(bare, partial(total_s, reader, writer, hashes))
+            print(
+                f"local {name}: {pages.nbytes / ours_s / 1e9:.2f} GB/s, {bare_s / ours_s:.0%} of a bare loop"
+            )
+            close(writer, reader)
+
+
+def churn():
+    """Both pools turn over 20 times, with prompts of mixed lengths and page sizes, whose heads are reused."""
+    random, pool_bytes = np.random.default_rng(0), 1024 * MIB
+    with nodes(pool_bytes, (), (), (), ()) as (*fresh, worn_a, worn_b):
+        for node in (worn_a, worn_b):
+            engines, stored, stored_bytes = (
+                [Engine(node, W2[0], 16, W2[2]), Engine(node, 1, 256, W3[2])],
+                [],
+                0,
+            )
+            while stored_bytes < 20 * pool_bytes:
+                engine = engines[random.integers(2)]
+                stored.append((engine, new_hashes(pages := int(random.integers(1, len(engine.slots))))))
+                stored_bytes += pages * engine.kv.nbytes // len(engine.slots)
+                engine.cache.store(stored[-1][1], range(pages)).result()
+                engine, hashes = stored[-random.integers(1, min(len(stored), 80) + 1)]
+                pages = random.integers(len(hashes) + 1)
+                engine.cache.store(hashes[:pages], range(pages)).result()
+            close(*engines)
+        for name, shape in SHAPES.items():
+            loads, engines = [], []
+            for a, b in (fresh, (worn_a, worn_b)):
+                engines += (writer := Engine(a, *shape), reader := Engine(b, *shape, seed=1))
+                reader.wait_for(hashes := writer.publish())
+                loads.append(partial(total_s, reader, writer, hashes))
+            fresh_s, worn_s = medians(*loads)
+            print(f"churn {name}: {fresh_s / worn_s:.0%} of the speed on fresh pools")
+            close(*engines)
+
+
+def load_on_cue(address, hashes, cue):
+    engine = Engine(SimpleNamespace(address=address), W2[0], len(hashes), W2[2])
+    while cue.recv():
+        cue.send(engine.cache.load(hashes, engine.slots, 60, keep=False).result().pages)
+
+
+def start_readers(node, prompts):
+    context, cues = multiprocessing.get_context("spawn"), []
+    for hashes in prompts:
+        ours, theirs = context.Pipe()
+        context.Process(target=load_on_cue, args=(node.address, hashes, theirs), daemon=True).start()
+        cues.append(ours)
+    return cues
+
+
+def clients():
+    """Eight processes load different prompts at once. Then small loads run beside a bulk one."""
+    with nodes(1024 * MIB, (), ()) as (a, b):
+        writer, small_writer, small = Engine(a, *W2), Engine(a, 1, 1, W3[2]), Engine(b, 1, 1, W3[2])
+        hashes = writer.publish()
+        small.wait_for(page := small_writer.publish())
+        one, eight = (
+            start_readers(b, [hashes]),
+            start_readers(b, [hashes[first : first + 32] for first in range(0, 256, 32)]),
+        )
+
+        def together(cues):
+            for cue in cues:
+                cue.send(True)
+            assert sum(cue.recv() for cue in cues) == len(hashes)
+
+        one_s, eight_s = medians(*(partial(seconds, partial(together, cues)) for cues in (one, eight)))
+        latencies = []
+        while len(latencies) < 1000:
+            one[0].send(True)
+            while not one[0].poll():
+                latencies.append(1000 * total_s(small, small_writer, page))
+            one[0].recv()
+        print(f"clients: eight have {one_s / eight_s:.0%} of one's throughput")
+        print(
+            "beside a bulk load: one page takes {:.1f} ms at p50, {:.1f} at p99".format(
+                *np.percentile(latencies, [50, 99])
+            )
+        )
+        for cue in (*one, *eight):
+            cue.send(False)
+        close(writer, small_writer, small)
+
+
+def submit():
+    with nodes(64 * MIB, ()) as (node,):
+        engine = Engine(node, 28, 512, 28 * 64)
+        hashes, slots, times = engine.publish(), engine.slots.tolist(), []
+        for _ in range(500):
+            started_s, load = time.thread_time(), engine.cache.load(hashes, slots)
+            times.append(time.thread_time() - started_s)
+            assert load.result().pages == 512
+        print(f"submit: 512 pages cost the caller's thread {1e6 * np.median(times):.0f} microseconds")
+        close(engine)
+
+
+def scaling():
+    with nodes(1024 * MIB, (), ()) as (a, b):
+        writer, reader = Engine(a, 1, 40_000, 16384), Engine(b, 1, 40_000, 16384, seed=1)
+        reader.wait_for(hashes := writer.publish())
+        few_s, many_s = medians(
+            *(partial(total_s, reader, writer, hashes[:pages]) for pages in (4000, 40_000)), repeats=5
+        )
+        print(f"scaling: 40,000 pages take {many_s / few_s:.1f} times as long as 4,000")
+        close(writer, reader)
+
+
+def ceiling():
+    start = cluster.start_child
+    path = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path[1:]])}
+    with (
+        mock.patch.object(cluster, "start_child", lambda _, *rest, **more: start("wireless", *rest, **more)),
+        mock.patch.dict(os.environ, path),
+        nodes(2048 * MIB, (), (), ("--no-checksums",)) as (a, b, unchecked),
+    ):
+        for name, shape in SHAPES.items():
+            writer, reader, other = (Engine(node, *shape) for node in (a, b, unchecked))
+            writer.kv.fill(0)
+            reader.wait_for(hashes := writer.publish())
+            direct = [
+                engine.client.allocate(
+                    model="bench", page_tokens=1, layers=[tuple(layer) for layer in writer.kv]
+                )
+                for engine in (reader, other)
+            ]
+
+            def load(cache, hashes=hashes):
+                assert cache.load(hashes, range(len(hashes)), keep=False).result().pages == len(hashes)
+
+            times = medians(*(partial(seconds, partial(load, cache)) for cache in (reader.cache, *direct)))
+            rates = (writer.kv.nbytes / each / 1e9 for each in times)
+            print(
+                "ceiling {}: {:.1f} GB/s, {:.1f} direct, {:.0f} direct without checksums".format(name, *rates)
+            )
+            close(writer, reader, other)
+
+
+if __name__ == "__main__":
+    run([local, churn, clients, submit, scaling, ceiling], sys.argv[1:])
