@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from kvrouterd_client import page_hashes
 
 
-def make_app(model, router_url, fallback_url, page_tokens):
+def make_app(model, router_url, fallback_url, page_tokens, token=""):
     tokenizer = AutoTokenizer.from_pretrained(model)
     http = web.AppKey("http", ClientSession)
 
@@ -30,7 +30,8 @@ def make_app(model, router_url, fallback_url, page_tokens):
                 "model": model,
                 "hashes": [each.hex() for each in page_hashes(tokens_of(body), page_tokens)],
             }
-            async with session.post(f"{router_url}/v1/route", json=query, timeout=ClientTimeout(1)) as reply:
+            options = {"headers": {"Authorization": f"Bearer {token}"}, "timeout": ClientTimeout(1)}
+            async with session.post(f"{router_url}/v1/route", json=query, **options) as reply:
                 return (await reply.json())["engine_url"] or fallback_url
         except (ClientError, TimeoutError, KeyError, TypeError, ValueError):
             return fallback_url
@@ -72,7 +73,11 @@ if __name__ == "__main__":
     parser.add_argument("--fallback", required=True, help="the engine to use when the router has no answer")
     parser.add_argument("--page-tokens", type=int, default=16)
     parser.add_argument("--port", type=int, default=8080)
+    parser.add_argument("--token-file", type=argparse.FileType(), help="the fleet's, if the router needs it")
     args = parser.parse_args()
+    token = args.token_file.readline().strip() if args.token_file else ""
     web.run_app(
-        make_app(args.model, args.router, args.fallback, args.page_tokens), host="127.0.0.1", port=args.port
+        make_app(args.model, args.router, args.fallback, args.page_tokens, token),
+        host="127.0.0.1",
+        port=args.port,
     )

@@ -109,8 +109,11 @@ class CopyPlan:
 
 def steps(rows_at: RowsAt, offsets: Integers, row_bytes: int, bands: int) -> Iterator[tuple[int, int, Any]]:
     """Cuts pages into (start, stop, rows): evenly spaced in one pool, and few enough to stay in cache."""
+    if len(offsets) == 1:
+        yield 0, 1, rows_at(int(offsets[0]), 1, row_bytes, row_bytes)
+        return
     # Single bands of whole pages lie further apart than their size.
-    spacing = max(row_bytes, int(np.abs(np.diff(offsets)).min())) if len(offsets) > 1 else row_bytes
+    spacing = max(row_bytes, int(np.abs(np.diff(offsets)).min(initial=1 << POOL_SHIFT)))
     spacing = spacing if spacing < 1 << POOL_SHIFT - 1 else row_bytes
     for run_start, run_stop in runs(offsets, spacing):
         step_bytes = _DEVICE_STEP_BYTES if offsets[run_start] >> POOL_SHIFT else _STEP_BYTES

@@ -69,7 +69,7 @@ class Delivery:
 
     def ask(self) -> None:
         load, options = self._load, self._options
-        self._attempts += 1
+        self._attempts, self._is_answered = self._attempts + 1, False
         self._first_page = self.valid_pages[-1]
         request = engine_pb2.Load(
             shelf=load.session.shelf(self.leg.spec),
@@ -116,6 +116,7 @@ class Delivery:
         self._close_attempt(Status.MISS if self.outcome[0] is Status.CORRUPT else self.outcome[0])
 
     def _on_event(self, event: engine_pb2.Event) -> None:
+        self._is_answered = True
         if self.outcome:
             return
         if event.end.status == common_pb2.STATUS_CORRUPT:  # Found by the node, as it streamed the page.
@@ -155,7 +156,7 @@ class Delivery:
                 self.settled_bands = band + chunk.bands
                 self._on_progress()
         if self._operation_id and session.pools and not self._options.hold_s:
-            session.send(self._operation_id, release=engine_pb2.Release())
+            session.signal(self._operation_id, release=engine_pb2.Release())
         return None
 
     def _copy(self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int) -> int:
@@ -210,6 +211,7 @@ class Delivery:
             finish = engine_pb2.Finish(status=WIRE_STATUS[status])
             if status is Status.CORRUPT and self._corrupt_page is not None:
                 finish.corrupt_page = self._corrupt_page - self._first_page
-            self._load.session.send(self._operation_id, finish=finish)
+            session = self._load.session
+            (session.signal if self._is_answered else session.send)(self._operation_id, finish=finish)
             self._load.session.forget(self._operation_id)
             self._operation_id = None

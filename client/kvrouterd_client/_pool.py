@@ -18,6 +18,7 @@ import struct
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -81,7 +82,7 @@ class PoolLocks:
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("rb", buffering=0)
-        _holders.add(self)
+        close_in_forks(self)
 
     def lock(self, start: int, end: int) -> None:
         fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _range(fcntl.F_RDLCK, start, end))
@@ -109,11 +110,15 @@ def _range(kind: int, start: int, end: int) -> bytes:
     return _FLOCK.pack(kind, os.SEEK_SET, start, end - start, 0)
 
 
+def close_in_forks(holder: Any) -> None:
+    """A forked child would otherwise hold its parent's reservations after the parent died."""
+    _holders.add(holder)
+
+
 def _close_in_child() -> None:
-    # A forked child would otherwise hold its parent's reservations after the parent died.
     for holder in list(_holders):
         holder.close()
 
 
-_holders: weakref.WeakSet[PoolLocks] = weakref.WeakSet()
+_holders: weakref.WeakSet[Any] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_close_in_child)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 import grpc
@@ -19,6 +20,7 @@ from kvrouterd_client._mapping import MappedPools
 from kvrouterd_client._pool import populate
 from kvrouterd_client._proto import engine_pb2, engine_pb2_grpc
 from kvrouterd_client._results import Status
+from kvrouterd_client._signals import Signals
 from kvrouterd_client._wire import (
     MAX_MESSAGE_BYTES,
     MAX_OPERATIONS,
@@ -57,6 +59,7 @@ class Session:
         self.channel, self.endpoint, self._on_change = endpoint.open_channel(), endpoint, on_change
         self._extents: weakref.WeakKeyDictionary[Extent, int] = weakref.WeakKeyDictionary()
         self._call: Any = None
+        self._signals: Signals | None = None
         self._lock = threading.RLock()
         self._ids = itertools.count(1)
         self._unsent: queue.SimpleQueue[engine_pb2.Command | None] = queue.SimpleQueue()
@@ -119,6 +122,12 @@ class Session:
     def send(self, operation_id: int, **command: Any) -> None:
         self._unsent.put(engine_pb2.Command(id=operation_id, **command))
 
+    def signal(self, operation_id: int, **command: Any) -> None:
+        """`send`, for the Release or Finish of a load that the node has answered."""
+        message = engine_pb2.Command(id=operation_id, **command)
+        if not (self._signals and self._signals.send(message)):
+            self._unsent.put(message)
+
     def send_if_room(self, **command: Any) -> None:
         if not self.failure and self._unsent.qsize() < MAX_OPERATIONS:
             self.send(0, **command)
@@ -134,6 +143,8 @@ class Session:
             operation.stop(status, cause)
         if call:
             call.cancel()
+        if self._signals:
+            self._signals.interrupt()
 
     def _run(self) -> None:
         cause = "it closed the stream"
@@ -146,6 +157,11 @@ class Session:
                         )
                 for response in self._call or ():
                     self._dispatch(response)
+                    # It ends with the session, and the stream then says why.
+                    for signalled in (
+                        self._signals.responses() if self._signals and self._signals.is_open else ()
+                    ):
+                        self._dispatch(signalled)
             except grpc.RpcError as error:
                 cause = error.details() or error.code().name
             finally:
@@ -165,6 +181,8 @@ class Session:
         with self._lock:
             copying = [operation.future for operation in self._operations]
         wait(copying)
+        if self._signals:
+            self._signals.close()
         if self.pools:
             self.pools.close()
         # Unmapped now, or a dead node's pool would take memory from the next one.
@@ -196,6 +214,13 @@ class Session:
                 log.warning(
                     "cannot map the node's pool, so pages go through gRPC, which is slower: %s", error
                 )
+        if self.pools and event.welcome.signal_path:
+            self._signals = Signals()
+            self._signals.connect(
+                self.pools.path.with_name(Path(event.welcome.signal_path).name),
+                event.welcome.signal_key,
+                lambda: self.failure is not None,
+            )
         self._on_change(None)
         self.greeted.set()
         if self.pools:

@@ -147,8 +147,9 @@ async def _check_peer(address: str, transport: Transport, require_rdma: bool) ->
                 pull = peer_pb2.Pull(
                     hashes=join_hashes([bytes(8)]), message_pages=[1], first_tag=secrets.randbits(63)
                 )
-                endpoint.receive([np.zeros(1, np.uint8)], pull.first_tag, arrivals.put_nowait)
-                await call.write(peer_pb2.LinkRequest(pulls=[pull]))
+                buffers = [peer_link.frame_buffer(1), np.zeros(1, np.uint8)]
+                endpoint.receive(buffers, pull.first_tag, arrivals.put_nowait)
+                endpoint.send([peer_link.frame(pull)], theirs.pull_tag, lambda _: None)
                 if cause := await arrivals.get():
                     raise StreamError(cause)
                 chosen = endpoint.transports()

@@ -81,7 +81,9 @@ class ControlService:
         self, request: control_pb2.ListShelvesRequest, _: Any
     ) -> control_pb2.ListShelvesResponse:
         shelves = self._shelves_here(request.model, request.tenant)
-        return control_pb2.ListShelvesResponse(shelves=[shelf.spec.to_message() for shelf in shelves])
+        return control_pb2.ListShelvesResponse(
+            shelves=[shelf.spec.to_message() for shelf in shelves], address=self._fleet.address
+        )
 
     async def _run(
         self, context: Any, work: Callable[[float], Awaitable[control_pb2.Outcome]]

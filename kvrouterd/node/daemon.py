@@ -17,6 +17,7 @@ from kvrouterd.node.locator import Locator
 from kvrouterd.node.recovery import recover
 from kvrouterd.node.routers import Routers
 from kvrouterd.node.session import EngineService
+from kvrouterd.node.signals import signal_server
 from kvrouterd.node.source import PeerService
 from kvrouterd.node.status import StatusService
 from kvrouterd.pools.pools import open_pools
@@ -79,7 +80,8 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         inventory = Inventory(node, identity, engine)
         status = StatusService(node, identity.address, fetcher, routers, inventory)
         locator = Locator(routers, identity, node.metrics)
-        engines = EngineService(node, fetcher, locator, allocations, settings.verify_checksums)
+        signals = stack.enter_context(signal_server(settings.state_dir))
+        engines = EngineService(node, fetcher, locator, allocations, signals, settings.verify_checksums)
         control = ControlService(node, fetcher, locator, Fleet(node, routers, locator, identity.address))
         if settings.client_listen:
             remote = {add_engine_service: replace(engines, streams_only=True), add_control_service: control}

@@ -10,8 +10,8 @@ import numpy as np
 from kvrouterd.node.batch import Batch
 from kvrouterd.node.context import NodeContext
 from kvrouterd.node.holder import Holder
-from kvrouterd.node.locator import Owner
 from kvrouterd.node.owner_link import OwnerLink, Request
+from kvrouterd.node.owners import Owner
 from kvrouterd.node.staging import Staging, band_in, can_stage
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.store.budgets import Region
@@ -29,12 +29,14 @@ _MAX_SUSPECTS = 4096
 # The part of the pool that may hold transient pages for loads that are lagging behind.
 _LINGER_SHARE = 0.25
 _LINGER_S = 5.0
+# UCX sends a link's messages in order, so behind this much a small load takes a link of its own.
+_BUSY_LINK_BYTES = 4 << 20
 
 
 class Fetcher:
     def __init__(self, node: NodeContext, span_gaps: bool) -> None:
         self._node, self._span_gaps = node, span_gaps
-        self._links: dict[int, OwnerLink] = {}
+        self._links: dict[tuple[int, bool], OwnerLink] = {}
         self._suspect_until_s: dict[int, float] = {}
         self._in_flight: dict[Shelf, dict[bytes, Batch]] = {}
         # Batches that are still writing an engine's slots, though their load has let them go.
@@ -44,7 +46,9 @@ class Fetcher:
         return (link.transports or "" for link in self.live_links())
 
     def live_links(self) -> list[OwnerLink]:
-        return [link for link in self._links.values() if link.transports and not link.failure]
+        return [
+            link for link in self._links.values() if link.transports and not (link.failure or link.is_express)
+        ]
 
     def is_suspect(self, owner: Owner) -> bool:
         """Asking may open a link to it, so that no load has to find out whether it has recovered."""
@@ -111,6 +115,7 @@ class Fetcher:
         target: Region | Integers,
         load_id: int,
         position: int,
+        is_small_load: bool,
     ) -> Batch | None:
         """Starts fetching leading pages into a pool or slots. None if there is no room."""
         node, in_place = self._node, not isinstance(target, Region)
@@ -137,13 +142,15 @@ class Fetcher:
         else:
             pull.message_pages.extend(pages for _, pages in landings)
         hashes, link = hashes[: sum(pull.message_pages)], self.link(owner)
+        if is_small_load and link.in_flight_bytes > _BUSY_LINK_BYTES:
+            link = self.link(owner, is_express=True)
         pull.hashes.CopyFrom(join_hashes(hashes))
         batch = Batch(shelf, hashes, rows, landed=False, remote=True, link=link, in_place=in_place)
         if not in_place:
             batch.pool = starts[0] >> POOL_SHIFT
             self._in_flight.setdefault(shelf, {}).update(dict.fromkeys(hashes, batch))
         buffers = [node.pools.message(start, pages * shelf.page_bytes) for start, pages in landings]
-        link.request(Request(pull, buffers, partial(self._land, batch, link)))
+        link.request(Request(pull, buffers, len(hashes) * shelf.page_bytes, partial(self._land, batch, link)))
         return batch
 
     def leave(self, batch: Batch, holder: Holder) -> None:
@@ -156,11 +163,8 @@ class Fetcher:
     def retire(self, shelf: Shelf, hashes: list[bytes]) -> None:
         """Frees those of the pages that are transient and unclaimed, unless a load is about to need them."""
         store = self._node.store
-        if self._may_linger:
-            for load in self._node.loads:
-                if load.will_need(shelf, hashes[0]) or load.will_need(shelf, hashes[-1]):
-                    load.inherited.append((shelf, hashes))
-                    return
+        if self._bequeath(shelf, hashes):
+            return
         rows = shelf.find(hashes)
         rows = rows[rows != ABSENT]
         store.drop(rows[(store.table.state[rows] == State.TRANSIENT) & (store.table.claims[rows] == 0)])
@@ -174,11 +178,11 @@ class Fetcher:
             hashes = join_hashes(batch.hashes[index : index + 1])
             batch.link.notify(peer_pb2.Suspect(shelf_id=batch.shelf.spec.id, hashes=hashes))
 
-    def link(self, owner: Owner) -> OwnerLink:
-        link = self._links.get(owner.incarnation)
+    def link(self, owner: Owner, is_express: bool = False) -> OwnerLink:
+        link = self._links.get(key := (owner.incarnation, is_express))
         if link is None or link.failure:
             self._links = {peer: other for peer, other in self._links.items() if not other.failure}
-            link = self._links[owner.incarnation] = OwnerLink(self._node, owner.incarnation, owner.address)
+            link = self._links[key] = OwnerLink(self._node, owner.incarnation, owner.address, is_express)
         return link
 
     def _land(self, batch: Batch, link: OwnerLink, answer: peer_pb2.Pulled | None) -> None:
@@ -233,20 +237,28 @@ class Fetcher:
     def _may_linger(self) -> bool:
         return self._node.store.transient_bytes <= _LINGER_SHARE * self._node.store.host.capacity_bytes
 
+    def _bequeath(self, shelf: Shelf, hashes: list[bytes]) -> bool:
+        """Leaves transient pages to a load that has yet to reach them, if there is one."""
+        for load in self._node.loads if self._may_linger else ():
+            if load.will_need(shelf, hashes[0]) or load.will_need(shelf, hashes[-1]):
+                load.inherited.append((shelf, hashes))
+                return True
+        return False
+
     def _release_if_unheld(self, batch: Batch) -> None:
         if not batch.landed or batch.holders:
             return
-        pages, table = batch.rows, self._node.store.table
+        pages, store = batch.rows, self._node.store
         if batch.origin is not None:
             self._node.release(batch.rows)
             pages = batch.origin
-        is_transient = len(pages) and (table.state[pages] == State.TRANSIENT).any()
-        transient = (table.shelf[pages[0]], batch.hashes[: len(pages)]) if is_transient else None
+        if len(transient := pages[store.table.state[pages] == State.TRANSIENT]):
+            shelf, hashes = store.table.shelf[pages[0]], batch.hashes[: len(pages)]
+            if batch.linger and self._may_linger:
+                asyncio.get_running_loop().call_later(_LINGER_S, self.retire, shelf, hashes)
+            elif not self._bequeath(shelf, hashes):
+                store.drop(transient[store.table.claims[transient] == 1])
         self._node.release(pages)
-        if transient and batch.linger and self._may_linger:
-            asyncio.get_running_loop().call_later(_LINGER_S, self.retire, *transient)
-        elif transient:
-            self.retire(*transient)
 
 
 def _leave_room(pull: peer_pb2.Pull, landings: list[tuple[int, int]], pages: int) -> list[tuple[int, int]]:

@@ -51,7 +51,7 @@ def outcome_of(done: Flags, failure: engine_pb2.End | None) -> control_pb2.Outco
 
 class Fleet:
     def __init__(self, node: NodeContext, routers: Routers, locator: Locator, address: str) -> None:
-        self._node, self._routers, self._locator, self._address = node, routers, locator, address
+        self._node, self._routers, self._locator, self.address = node, routers, locator, address
 
     async def shelves_of(self, pages: control_pb2.Pages, deadline_s: float) -> list[engine_pb2.Register]:
         """The layouts that a model has on the nodes with most of a prompt."""
@@ -110,8 +110,8 @@ class Fleet:
             raise ValueError("nodes must be at least 1")
         # By node, a row for each shelf: the pages that it holds.
         held: defaultdict[str, Flags] = defaultdict(lambda: np.zeros((len(shelves), len(hashes)), np.bool_))
-        held[self._address][:] = np.reshape(
-            [shelf.find(hashes) != ABSENT for shelf in shelves], held[self._address].shape
+        held[self.address][:] = np.reshape(
+            [shelf.find(hashes) != ABSENT for shelf in shelves], held[self.address].shape
         )
         for index, shelf in enumerate(shelves):
             for owner in (await self._locator.locate(shelf.spec, hashes, seconds_until(deadline_s))).owners:
@@ -120,11 +120,11 @@ class Fleet:
         if not exists.any():
             return outcome_of(np.zeros(len(hashes), np.bool_), None)
         lacking = [
-            each for each in (self._address, *await self._peers(deadline_s)) if (exists & ~held[each]).any()
+            each for each in (self.address, *await self._peers(deadline_s)) if (exists & ~held[each]).any()
         ]
         lacking.sort(key=lambda each: int(held[each].sum()))
         copies, unreached = sum(not (exists & ~flags).any() for flags in held.values()), []
-        source = self._address if not (exists & ~held[self._address]).any() else ""
+        source = self.address if not (exists & ~held[self.address]).any() else ""
         while lacking and copies < nodes and seconds_until(deadline_s):
             chosen = [lacking.pop() for _ in range(min(nodes - copies, len(lacking), _CONCURRENT_CALLS))]
             # Half, so that there is time to turn to another node if one does not answer.
@@ -155,7 +155,7 @@ class Fleet:
             hashes = [hashes[page] for page in np.flatnonzero(~elsewhere).tolist()]
             while hashes and peers:
                 wait_s = seconds_until(deadline_s) / min(2, len(peers))
-                count = await self._hand(peer := peers.pop(0), [shelf], hashes, self._address, wait_s)
+                count = await self._hand(peer := peers.pop(0), [shelf], hashes, self.address, wait_s)
                 if count is not None:
                     outcome.pages += count
                     peers.append(peer)
@@ -210,7 +210,7 @@ class Fleet:
         listed = await self._ask_router(
             lambda stub: stub.ListNodes(router_pb2.ListNodesRequest()), deadline_s
         )
-        peers = [node.address for node in listed.nodes if node.address != self._address]
+        peers = [node.address for node in listed.nodes if node.address != self.address]
         return random.sample(peers, len(peers))
 
     async def _ask_router(self, ask: Any, deadline_s: float) -> Any:

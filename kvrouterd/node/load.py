@@ -32,9 +32,9 @@ from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._wire import POOL_SHIFT, Digests, Integers, leading_true, pack, split_hashes
 
 # Pieces start small, so that the client can start early, and double up to the size at which their
-# four control messages stop mattering.
+# bookkeeping stops mattering.
 _FIRST_PIECE_BYTES = 2 << 20
-PIECE_BYTES = 16 << 20
+PIECE_BYTES = 32 << 20
 _WINDOW_PIECES = 3
 # How long a load waits on a silent owner while another has the pages, and for room in the pool.
 _PATIENCE_S = 0.5
@@ -110,6 +110,10 @@ class Load:
             node, shelf, self._hashes, rows, self._use, self._region, keep, self._passes > 1
         )
         self._local_rows = self._protect_local_pages(rows)
+        if self._hashes and not (self._hint_json or self._bad_copies):
+            guessed = locator.recent.guess(shelf.spec, self._hashes)
+            if guessed := [owner for owner in guessed if not fetcher.is_suspect(owner)]:
+                self._owners.found(guessed, partial=True)
         node.loads.add(self)
         self._task = spawn(self._run())
 
@@ -185,7 +189,7 @@ class Load:
     def _protect_local_pages(self, rows: Integers) -> Integers:
         """Claims the kept pages that are here, so that they last until their turn."""
         node, store = self._node, self._node.store
-        if not len(positions := np.flatnonzero(rows != ABSENT)):
+        if not len(positions := (rows != ABSENT).nonzero()[0]):
             return rows[:0]
         rows = rows[positions]
         store.policy.touch(rows, self._use, positions)
@@ -286,7 +290,8 @@ class Load:
             wanted = leading_true(
                 owner.holds[page : page + len(hashes)] & (self._shelf.find(hashes) == ABSENT)
             )
-            batch = fetcher.pull(owner, shelf, hashes[:wanted], target, self._id, page)
+            is_small = len(self._hashes) * self._shelf.page_bytes <= _FIRST_PIECE_BYTES
+            batch = fetcher.pull(owner, shelf, hashes[:wanted], target, self._id, page, is_small)
         else:
             batch = fetcher.stage(here or shelf, shelf, hashes, target)
         if not batch:

@@ -11,7 +11,9 @@ import numpy as np
 
 from kvrouterd.node.hints import parse_hint
 from kvrouterd.node.metrics import NodeMetrics
+from kvrouterd.node.owners import Owner
 from kvrouterd.node.query_stream import QueryStream
+from kvrouterd.node.recent import RecentOwners
 from kvrouterd.node.routers import Routers
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.locality import distance
@@ -34,17 +36,6 @@ _MAX_HINT_SOURCES = 256
 _DISK_STEPS = 3
 
 
-@dataclass(eq=False)
-class Owner:
-    """Another node, and which pages of one request the router says it holds."""
-
-    incarnation: int
-    address: str
-    shard: Shard
-    holds: Flags
-    distance: int
-
-
 @dataclass
 class Located:
     owners: list[Owner] = field(default_factory=list)
@@ -65,6 +56,7 @@ class Locator:
         # Each with the time before which it is not opened again. The least recently used comes first.
         self._hint_streams: dict[Address, tuple[QueryStream, float]] = {}
         self._order: list[Address] = []
+        self.recent = RecentOwners()
 
     async def locate(
         self, spec: ShelfSpec, hashes: list[bytes], timeout_s: float, hint_json: str = ""
@@ -89,6 +81,7 @@ class Locator:
             if router in self._order:
                 self._order.remove(router)
                 self._order.append(router)
+        self.recent.note(spec, hashes, located.owners)
         return located
 
     async def _follow(

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from kvrouterd.node import peer_link
 from kvrouterd.node.context import NodeContext
 from kvrouterd.serving.address import Address
@@ -33,17 +35,16 @@ Notice = peer_pb2.Suspect | common_pb2.Settlement
 class Request:
     pull: peer_pb2.Pull
     buffers: Sequence[Bytes]
+    size_bytes: int
     # Called once, when nothing can write the buffers any more. None means that the link failed.
     on_done: Callable[[peer_pb2.Pulled | None], None]
-    answer: peer_pb2.Pulled | None = None
-    receiving: bool = False
 
 
 class OwnerLink:
     """Lasts until its first error or stall. Then every request on it fails, and their loads try again."""
 
-    def __init__(self, node: NodeContext, incarnation: int, address: str) -> None:
-        self.incarnation, self.address = incarnation, address
+    def __init__(self, node: NodeContext, incarnation: int, address: str, is_express: bool) -> None:
+        self.incarnation, self.address, self.is_express = incarnation, address, is_express
         self.failure: str | None = None
         self.transports: str | None = None
         self.watchdog = peer_link.Watchdog(
@@ -51,17 +52,21 @@ class OwnerLink:
         )
         self._node = node
         self._endpoint: Endpoint | None = None
-        self._outbox: Outbox[peer_pb2.Pull | Notice] = Outbox(max_items=1)
-        self._unanswered: deque[Request] = deque()
+        self._outbox: Outbox[Notice] = Outbox(max_items=1)
+        self._unposted: deque[Request] = deque()
+        self._pull_tag = 0
+        self.in_flight_bytes = 0
         # Tags are matched across all of a worker's endpoints, so each link starts at a random one.
         self._next_tag = secrets.randbits(63)
         self._task = spawn(self._run())
 
     def request(self, request: Request) -> None:
         self.watchdog.began()
-        self._unanswered.append(request)
+        self.in_flight_bytes += request.size_bytes
         if self._endpoint:
             self._post(self._endpoint, request)
+        else:
+            self._unposted.append(request)
 
     def notify(self, notice: Notice) -> None:
         """Best effort: a notice is lost with its link."""
@@ -77,8 +82,8 @@ class OwnerLink:
         self._task.cancel()
         if self._endpoint:
             self._endpoint.close()
-        while self._unanswered:
-            self._settle(self._unanswered.popleft())
+        while self._unposted:
+            self._settle(self._unposted.popleft(), None)
 
     async def _run(self) -> None:
         try:
@@ -91,52 +96,54 @@ class OwnerLink:
             self.fail("the link was closed")
 
     async def _converse(self, call: Any) -> None:
-        worker = self._node.transport.receiver
-        await call.write(peer_pb2.LinkRequest(greeting=peer_link.greeting(self._node.incarnation, worker)))
+        transport = self._node.transport
+        worker = transport.express("receiver") if self.is_express else transport.receiver
+        ours = peer_link.greeting(self._node.incarnation, worker)
+        ours.express = self.is_express
+        await call.write(peer_pb2.LinkRequest(greeting=ours))
         theirs = (await read(call)).greeting
         if theirs.incarnation != self.incarnation:
             raise StreamError("it has restarted since the router heard from it")
-        self._endpoint = peer_link.connect(worker, theirs)
+        self._endpoint, self._pull_tag = peer_link.connect(worker, theirs), theirs.pull_tag
         self.transports = self._endpoint.transports()
         log.info("linked to peer %s over %s", self.address, self.transports)
-        for request in self._unanswered:
-            self._post(self._endpoint, request)
-        await until_first_ends(self._read_answers(call), self._outbox.pump(lambda items: _write(call, items)))
-
-    async def _read_answers(self, call: Any) -> None:
-        while True:
-            for answer in (await read(call)).pulled:
-                if not self._unanswered:
-                    raise StreamError("an answer came without a request")
-                request = self._unanswered.popleft()
-                request.answer = answer
-                self._settle(request)
+        while self._unposted:
+            self._post(self._endpoint, self._unposted.popleft())
+        await until_first_ends(read(call), self._outbox.pump(lambda notices: _write(call, notices)))
 
     def _post(self, endpoint: Endpoint, request: Request) -> None:
+        pull = request.pull
+        buffers = [peer_link.frame_buffer(sum(pull.message_pages)), *request.buffers]
+
         def on_received(error: str | None) -> None:
-            if error:
-                self.fail(error)
-            request.receiving = False
-            if request.answer is not None or self.failure:
-                self._settle(request)
+            answer = None
+            try:
+                answer = None if error else peer_pb2.Pulled.FromString(peer_link.unframe(buffers[0]))
+            except DecodeError:
+                error = "it sent a malformed answer"
+            self._check(error)
+            self._settle(request, None if self.failure else answer)
 
-        request.receiving = True
-        request.pull.first_tag = self._next_tag
-        self._next_tag += len(request.buffers)
-        endpoint.receive(request.buffers, request.pull.first_tag, on_received)
-        self._outbox.put(request.pull)
+        pull.first_tag = self._next_tag
+        self._next_tag += len(buffers)
+        endpoint.receive(buffers, pull.first_tag, on_received)
+        # A frozen owner's socket takes pulls too.
+        endpoint.send([peer_link.frame(pull)], self._pull_tag, self._check, is_progress=False)
 
-    def _settle(self, request: Request) -> None:
-        if not request.receiving:
-            self.watchdog.ended()
-            request.on_done(None if self.failure else request.answer)
+    def _check(self, error: str | None) -> None:
+        if error:
+            self.fail(error)
+
+    def _settle(self, request: Request, answer: peer_pb2.Pulled | None) -> None:
+        self.watchdog.ended()
+        self.in_flight_bytes -= request.size_bytes
+        request.on_done(answer)
 
 
-async def _write(call: Any, items: list[peer_pb2.Pull | Notice]) -> None:
+async def _write(call: Any, notices: list[Notice]) -> None:
     await call.write(
         peer_pb2.LinkRequest(
-            pulls=[item for item in items if isinstance(item, peer_pb2.Pull)],
-            suspects=[item for item in items if isinstance(item, peer_pb2.Suspect)],
-            settlements=[item for item in items if isinstance(item, common_pb2.Settlement)],
+            suspects=[notice for notice in notices if isinstance(notice, peer_pb2.Suspect)],
+            settlements=[notice for notice in notices if isinstance(notice, common_pb2.Settlement)],
         )
     )

@@ -3,18 +3,30 @@
 import random
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from kvrouterd.node.locator import Owner
-from kvrouterd_client._wire import leading_true
+from kvrouterd_client._identity import Shard
+from kvrouterd_client._wire import Flags, leading_true
 
 # A link may have broken for a reason that is gone, so an owner gets a second one.
 _ATTEMPTS_PER_OWNER = 2
 
 
+@dataclass(eq=False)
+class Owner:
+    """Another node, and which pages of one request the router says it holds."""
+
+    incarnation: int
+    address: str
+    shard: Shard
+    holds: Flags
+    distance: int
+
+
 class OwnerChoice:
     def __init__(self, is_suspect: Callable[[Owner], bool]) -> None:
         self.located = False
-        # Only a hint's source is known, so the router may name others.
+        # Only a hint's source or recent owners are known, so the router may name others.
         self.partial = False
         # Why a page that exists may not have come.
         self.failure: str | None = None

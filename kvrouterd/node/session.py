@@ -20,6 +20,7 @@ from kvrouterd.node.load import PIECE_BYTES, Load
 from kvrouterd.node.locator import Locator
 from kvrouterd.node.lookup import look_up
 from kvrouterd.node.settling import tell_owners
+from kvrouterd.node.signals import SignalLine, SignalServer
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import Outbox, check_version, messages, paced, until_first_ends
@@ -45,6 +46,7 @@ class EngineService:
     fetcher: Fetcher
     locator: Locator
     allocations: Allocations
+    signals: SignalServer
     verify_checksums: bool
     # For a listener whose clients must never be trusted with the pools.
     streams_only: bool = False
@@ -69,7 +71,8 @@ class _Session:
         self._greeted = self._closed = False
         self._streamed = service.streams_only
         self._outbox: Outbox[engine_pb2.Event] = Outbox(_MAX_QUEUED_EVENTS)
-        self._written = asyncio.Event()
+        self._written, self._ended = asyncio.Event(), asyncio.Event()
+        self._line = SignalLine(self._handle, self.close)
         self._shelves: dict[int, Shelf | str] = {}  # A string says why the registration was refused.
         # Lookups, retractions and stores that wait for room. Finish cancels them.
         self._waits: dict[int, asyncio.Task[None]] = {}
@@ -82,12 +85,17 @@ class _Session:
         self._retry_turn = asyncio.Lock()
 
     async def serve(self, context: Any) -> None:
-        await until_first_ends(self._read_commands(context), self._outbox.pump(partial(self._write, context)))
+        await until_first_ends(
+            self._read_commands(context), self._outbox.pump(partial(self._write, context)), self._ended.wait()
+        )
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
+        self._ended.set()
+        self._line.close()
+        self._service.signals.lines.pop(self._line.key, None)
         self._host.advance_generation(self.generation_index)
         self._node.journals.set_load(self, 0)
         self._admission.close()
@@ -102,12 +110,13 @@ class _Session:
 
     async def _read_commands(self, context: Any) -> None:
         async for request in messages(context):
+            self._line.read()
             async for command in paced(request.commands):
                 await self._outbox.room()
                 if self._closed:
                     return
                 if self._greeted:
-                    self._attempt(command, partial(self._obey, command))
+                    self._handle(command)
                 else:
                     self._greet(command)
         # A tool such as grpcurl says all that it has to say, and then listens.
@@ -119,7 +128,9 @@ class _Session:
 
     async def _write(self, context: Any, events: list[engine_pb2.Event]) -> None:
         if not self._streamed:
-            await context.write(engine_pb2.SessionResponse(events=events))
+            await (self._line if self._line.is_open else context).write(
+                engine_pb2.SessionResponse(events=events)
+            )
             return
         for event in events:
             if event.HasField("chunk"):
@@ -157,12 +168,14 @@ class _Session:
         )
         if not self._streamed:
             welcome.pool_path, welcome.generation_index = str(self._host.path), self.generation_index
+            welcome.signal_path, welcome.signal_key = str(self._service.signals.path), self._line.key
+            self._service.signals.lines[self._line.key] = self._line
             welcome.device_pools.extend(device.export for device in self._node.pools.devices)
         self._tell(command.id, welcome=welcome)
 
-    def _attempt(self, command: engine_pb2.Command, work: Callable[[], None]) -> None:
+    def _handle(self, command: engine_pb2.Command) -> None:
         try:
-            work()
+            self._obey(command)
         except ValueError as error:
             self._refuse(command, common_pb2.STATUS_INVALID, str(error))
 
@@ -240,7 +253,10 @@ class _Session:
         async def begin_with_room(needed_bytes: int) -> None:
             kept_up = await node.make_room(region, needed_bytes, timeout_s / 2)
             del self._waits[operation], self._waiting_stores[operation]
-            self._attempt(command, partial(begin, kept_up))
+            try:
+                begin(kept_up)
+            except ValueError as error:
+                self._refuse(command, common_pb2.STATUS_INVALID, str(error))
 
         if slots is None and node.would_lose_pages(region, len(request.hashes.joined) * shelf.page_bytes):
             needed_bytes = shelf.page_bytes * int(

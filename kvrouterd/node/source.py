@@ -1,8 +1,10 @@
 """The owner's end of a link: claims the pages that a reader asks for, and sends them."""
 
 import asyncio
+import secrets
 import time
 from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +15,14 @@ from kvrouterd.node.shipment import PackingBuffers, Shipment, needs_staging
 from kvrouterd.node.staging import Staging, can_stage
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
-from kvrouterd.serving.streams import Outbox, messages, read, until_first_ends
+from kvrouterd.serving.streams import StreamError, messages, read, until_first_ends
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.transport.ucx import Endpoint
 from kvrouterd_client._proto import common_pb2, peer_pb2, router_pb2
 from kvrouterd_client._wire import MAX_REQUEST_PAGES, Integers, leading_true, split_hashes
 
-# A reader's further pulls wait in its stream while this much is in flight.
-_MAX_LINK_BYTES = 64 << 20
+# A reader's further pulls wait in UCX while this much is in flight.
+_MAX_LINK_BYTES = 96 << 20
 _MAX_LINK_PULLS = 256
 _REMEMBERED_LOADS = 256
 _STAGING_PATIENCE_S = 0.25
@@ -55,12 +57,14 @@ class PeerService:
         return answer
 
     async def _serve(self, context: Any) -> None:
-        worker = self._node.transport.sender
-        endpoint = peer_link.connect(worker, (await read(context)).greeting)
+        transport, theirs = self._node.transport, (await read(context)).greeting
+        worker = transport.express("sender") if theirs.express else transport.sender
+        endpoint = peer_link.connect(worker, theirs)
         try:
             ours = peer_link.greeting(self._node.incarnation, worker)
+            ours.pull_tag = secrets.randbits(63)
             await context.write(peer_pb2.LinkResponse(greeting=ours))
-            await _ReaderLink(self._node, endpoint, self._buffers).serve(context)
+            await _ReaderLink(self._node, endpoint, self._buffers).serve(context, ours.pull_tag)
         finally:
             endpoint.close()
 
@@ -68,33 +72,36 @@ class PeerService:
 class _ReaderLink:
     def __init__(self, node: NodeContext, endpoint: Endpoint, buffers: PackingBuffers) -> None:
         self._node, self._endpoint, self._buffers = node, endpoint, buffers
-        self._outbox: Outbox[peer_pb2.Pulled] = Outbox(_MAX_LINK_PULLS)
         # Longer than the reader's, so that the end that waits for the pages decides first.
         self._watchdog = peer_link.Watchdog(2 * peer_link.STALL_S, lambda: endpoint.progressed_at_s)
         self._use_by_load: OrderedDict[int, int] = OrderedDict()
         self._sending_bytes = 0
         self._sent = asyncio.Event()
 
-    async def serve(self, context: Any) -> None:
+    async def serve(self, context: Any, pull_tag: int) -> None:
         await until_first_ends(
-            self._read_requests(context),
-            self._outbox.pump(lambda pulled: context.write(peer_pb2.LinkResponse(pulled=pulled))),
-            self._watchdog.watch(),
+            self._read_notices(context), self._read_pulls(pull_tag), self._watchdog.watch()
         )
 
-    async def _read_requests(self, context: Any) -> None:
+    async def _read_notices(self, context: Any) -> None:
         async for request in messages(context):
             for suspect in request.suspects:
                 self._check(suspect)
                 await asyncio.sleep(0)
             for settlement in request.settlements:
                 self._node.holds.settle(settlement)
-            for pull in request.pulls:
-                await self._outbox.room()
-                while self._sending_bytes >= _MAX_LINK_BYTES or self._watchdog.in_flight >= _MAX_LINK_PULLS:
-                    self._sent.clear()
-                    await self._sent.wait()
-                await self._answer(pull)
+
+    async def _read_pulls(self, tag: int) -> None:
+        buffer, loop = peer_link.frame_buffer(peer_link.MAX_PULL_PAGES), asyncio.get_running_loop()
+        while True:
+            received: asyncio.Future[str | None] = loop.create_future()
+            self._endpoint.receive([buffer], tag, partial(_resolve, received))
+            if error := await received:
+                raise StreamError(error)
+            await self._answer(peer_pb2.Pull.FromString(peer_link.unframe(buffer)))
+            while self._sending_bytes >= _MAX_LINK_BYTES or self._watchdog.in_flight >= _MAX_LINK_PULLS:
+                self._sent.clear()
+                await self._sent.wait()
 
     def _check(self, suspect: peer_pb2.Suspect) -> None:
         hashes = split_hashes(suspect.hashes)
@@ -155,8 +162,7 @@ class _ReaderLink:
 
         self._sending_bytes += size_bytes
         self._watchdog.began()
-        self._outbox.put(shipment.answer)
-        self._endpoint.send(shipment.messages, pull.first_tag, on_sent)
+        self._endpoint.send([peer_link.frame(shipment.answer), *shipment.messages], pull.first_tag, on_sent)
 
     def _use(self, load_id: int) -> int:
         if load_id not in self._use_by_load:
@@ -164,6 +170,11 @@ class _ReaderLink:
             if len(self._use_by_load) > _REMEMBERED_LOADS:
                 self._use_by_load.popitem(last=False)
         return self._use_by_load[load_id]
+
+
+def _resolve(future: asyncio.Future[str | None], error: str | None) -> None:
+    if not future.done():
+        future.set_result(error)
 
 
 def _check_pull(pull: peer_pb2.Pull, pages: int, shelf: Shelf | None) -> None:

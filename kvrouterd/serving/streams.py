@@ -72,7 +72,7 @@ class Outbox(Generic[Item]):
             self._writing = False
 
 
-async def until_first_ends(*jobs: Awaitable[None]) -> None:
+async def until_first_ends(*jobs: Awaitable[object]) -> None:
     """Runs the parts of one stream. When one returns or raises, the others are cancelled."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:

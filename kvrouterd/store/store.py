@@ -75,7 +75,7 @@ class Store:
             pages = max(0, min(pages, (quota.limit_bytes - quota.used_bytes) // page_bytes))
         while self._evict(region.order, pages * page_bytes - region.free_bytes, 0):
             pass
-        for lowest in reversed(self.regions):
+        for lowest in reversed(self.regions) if self.table.used_rows + pages > self.max_pages else ():
             while self._evict(lowest.order, 0, self.table.used_rows + pages - self.max_pages):
                 pass
         offsets = region.allocator.allocate(page_bytes, pages)
@@ -101,7 +101,7 @@ class Store:
         sealed = shelf.find(hashes)
         new = sealed == ABSENT
         fresh_hashes = np.array(hashes, object)
-        if not new.all():
+        if np.count_nonzero(new) < len(new):
             self.claim(sealed[~new])
             self.abort(rows[~new])
             rows, fresh_hashes, checksums = rows[new], fresh_hashes[new], checksums[new]
@@ -158,7 +158,7 @@ class Store:
         if not len(rows):
             return
         claims = self.table.claims[rows] - 1
-        assert claims.min() >= 0, "released a page that was not claimed"
+        assert not np.count_nonzero(claims < 0), "released a page that was not claimed"
         self.table.claims[rows] = claims
         if len(idle := rows[claims == 0]):
             self._count_claimed(idle, -1)
@@ -191,7 +191,8 @@ class Store:
             del shelf.row_by_hash[page_hash]
         self.table.state[rows] = State.HIDDEN
         self.transient_bytes -= (len(rows) - len(kept)) * shelf.page_bytes
-        self._announce(shelf, kept, False)
+        if len(kept):
+            self._announce(shelf, kept, False)
         self._free(rows[self.table.claims[rows] == 0])
 
     def evict(self, victims: Integers) -> None:

@@ -1,13 +1,13 @@
 """Facts about pages, as parallel arrays with one row a page."""
 
-from enum import IntEnum
-
 import numpy as np
 
 from kvrouterd_client._wire import MAX_BANDS, Integers
 
 
-class State(IntEnum):
+class State:
+    """Plain integers, because numpy takes several times as long over an enum."""
+
     UNUSED = 0
     # Being written, or dropped while claimed. Invisible; freed by its last release.
     HIDDEN = 1

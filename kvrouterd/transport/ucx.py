@@ -17,6 +17,7 @@ from typing import Any
 from xxhash import xxh3_64_digest
 
 from kvrouterd.errors import StartupError
+from kvrouterd.transport.rdma import rdma_ports
 from kvrouterd_client._wire import Bytes
 
 _DEFAULT_ENVIRONMENT = {
@@ -66,6 +67,9 @@ class Transport:
     def __init__(self, loopback_only: bool) -> None:
         for name, value in _DEFAULT_ENVIRONMENT.items():
             os.environ.setdefault(name, value)
+        if not rdma_ports():
+            # Over TCP a message within one segment needs no handshake. UCXX's default is 8K.
+            os.environ.setdefault("UCX_RNDV_THRESH", "128K")
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         # Imported late, because UCX reads the environment as it loads.
@@ -95,6 +99,13 @@ class Transport:
     @property
     def receiver(self) -> "Worker":
         return self._fresh("receiver")
+
+    def express(self, direction: str) -> "Worker":
+        """A second "sender" or "receiver", whose messages do not queue behind the first's."""
+        if (name := f"express {direction}") not in self._current:
+            self._current[name] = self._new_worker()
+            self._current[name].refuses_tcp = self._current[direction].refuses_tcp
+        return self._fresh(name)
 
     def _fresh(self, direction: str) -> "Worker":
         """A closed link to a live peer leaves sockets and messages, which go only with the worker."""
@@ -160,6 +171,7 @@ class _Batch:
     requests: deque[Any]
     buffers: Sequence[Bytes]  # Held so that they outlive the requests.
     on_done: Completion
+    is_progress: bool
     error: str | None = None
 
 
@@ -268,7 +280,8 @@ class Worker:
         while batch.requests and batch.requests[0].completed:
             try:
                 batch.requests.popleft().check_error()
-                batch.endpoint.progressed_at_s = self._loop.time()
+                if batch.is_progress:
+                    batch.endpoint.progressed_at_s = self._loop.time()
             except self.ucx.UCXError as error:
                 batch.error = batch.error or f"UCX: {error}"
         return not batch.requests
@@ -281,11 +294,13 @@ class Endpoint:
         # When a message last completed, on the event loop's clock.
         self.progressed_at_s = 0.0
 
-    def send(self, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
-        self._post(self._endpoint.tag_send, buffers, first_tag, on_done)
+    def send(
+        self, buffers: Sequence[Bytes], first_tag: int, on_done: Completion, is_progress: bool = True
+    ) -> None:
+        self._post(self._endpoint.tag_send, buffers, first_tag, on_done, is_progress)
 
     def receive(self, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
-        self._post(self._endpoint.tag_recv, buffers, first_tag, on_done)
+        self._post(self._endpoint.tag_recv, buffers, first_tag, on_done, True)
 
     def transports(self) -> str:
         """What UCX chose for this peer, such as `tcp/lo` or `rc_mlx5/mlx5_0:1`."""
@@ -309,8 +324,10 @@ class Endpoint:
             self._worker.endpoint_closed(self, self._endpoint, was_alive)
             self._endpoint = _CLOSED  # The real one would keep its worker.
 
-    def _post(self, post: Any, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
-        batch, ucx = _Batch(self, deque(), buffers, on_done), self._worker.ucx
+    def _post(
+        self, post: Any, buffers: Sequence[Bytes], first_tag: int, on_done: Completion, is_progress: bool
+    ) -> None:
+        batch, ucx = _Batch(self, deque(), buffers, on_done, is_progress), self._worker.ucx
         if self._closed:
             batch.error, buffers = "the endpoint is closed", ()
         try:

@@ -106,7 +106,7 @@ def test_a_client_outlives_its_node(connect, cluster):
     kill(node)
     assert summary(engine.load(hashes)) == (0, "unavailable")
     eventually(lambda: str(node.folder) not in Path("/proc/self/maps").read_text())
-    node.start()
+    node.start("--start-empty")
     node.wait_ready()
     assert summary(engine.load(hashes)) == (0, "miss")
     assert summary(engine.store(hashes)) == summary(engine.load(hashes)) == (4, "ok")

@@ -20,9 +20,7 @@ def register(client, **changes):
     return client.register(**{"model": "m", "page_tokens": 16, "layers": [KV], **changes})
 
 
-@pytest.mark.parametrize(
-    "address", ["", "127.0.0.1:7410", "/tmp/node.sock", "unix:", "unix:/" + "x" * 200, 7]
-)
+@pytest.mark.parametrize("address", ["", "127.0.0.1", "/tmp/node.sock", "unix:", "unix:/" + "x" * 200, 7])
 def test_addresses(address):
     with pytest.raises(ValueError, match=r"address|socket path"):
         Client(address)

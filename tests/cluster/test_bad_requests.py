@@ -1,10 +1,13 @@
 """Malformed requests are refused by name. The `fleet` fixture checks that the daemons come through clean."""
 
+import asyncio
+
 import grpc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrouterd.node.peer_link import frame
 from kvrouterd_client._proto import (
     common_pb2,
     engine_pb2,
@@ -137,9 +140,14 @@ def test_peer_requests(fleet):
             (peer_pb2.Pull(hashes=ONE, message_pages=[2]), "1 together"),
             (peer_pb2.Pull(hashes=ONE, message_pages=[1], position=2**32 - 1), "past the limit"),
         ):
-            stream = link(fleet.a)
-            stream.send(greeting(transport.receiver.address))
-            assert cause in refusal(stream, peer_pb2.LinkRequest(pulls=[pull]))
+            with link(fleet.a) as stream:
+                stream.send(greeting(transport.receiver.address))
+                theirs = stream.receive().greeting
+                endpoint = transport.receiver.connect(theirs.ucx_address)
+                endpoint.send([frame(pull)], theirs.pull_tag, lambda _: None)
+                with pytest.raises(grpc.RpcError, match=cause):
+                    await asyncio.to_thread(stream.receive)
+                endpoint.close()
 
     with_transport(scenario)
 

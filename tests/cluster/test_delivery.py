@@ -180,3 +180,23 @@ def test_a_lookup_shows_the_pages_after_a_gap(fleet, connect):
     reader.wait_for(hashes[2:])
     found = reader.cache.lookup(hashes)
     assert (found.pages, found.present) == (0, (False, False, True, True))
+
+
+def test_a_small_load_takes_a_link_of_its_own_beside_a_bulk_one(fleet, connect):
+    writer, bulk, small = (
+        Engine(connect(fleet.a), 400),
+        Engine(connect(fleet.c), 400),
+        Engine(connect(fleet.c), 1),
+    )
+    many, one = writer.publish(400), writer.publish(1)
+    small.wait_for(one)
+    assert summary(small.load(one, keep=False)) == (1, "ok")
+    links = fleet.c.log.count(f"linked to peer {fleet.a.listen}")
+    with frozen(fleet.a.process):
+        loads = [bulk.load(many, keep=False)]
+        eventually(lambda: claimed(fleet.c) > 100)
+        loads.append(small.load(one, keep=False))
+        eventually(lambda: claimed(fleet.c) % 2)
+    assert [summary(load) for load in loads] == [(400, "ok"), (1, "ok")]
+    assert bulk.has_pages_of(writer, 400) and small.has_pages_of(writer, 1)
+    assert fleet.c.log.count(f"linked to peer {fleet.a.listen}") == links + 1

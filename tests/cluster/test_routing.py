@@ -54,6 +54,6 @@ def test_a_silent_node_expires_and_comes_back_and_a_restarted_one_holds_nothing(
     eventually(lambda: router.metric("kvrouterd_router_pages") == 4)
     kill(node)
     eventually(lambda: router.metric("kvrouterd_router_nodes") == 0)
-    node.start()
+    node.start("--start-empty")
     eventually(lambda: router.metric("kvrouterd_router_nodes") == 1)
     assert router.metric("kvrouterd_router_pages") == 0

@@ -17,6 +17,7 @@ from types import SimpleNamespace
 
 import grpc
 import msgpack
+import numpy as np
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message_factory import GetMessageClass
@@ -24,11 +25,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrouterd.errors import StartupError
+from kvrouterd.node import peer_link
 from kvrouterd.node.engine_events import EngineCache, EngineEventSettings
 from kvrouterd.node.journal import Journals
 from kvrouterd.pools.pools import open_pools
 from kvrouterd_client._identity import ShelfSpec
-from kvrouterd_client._proto import control_pb2, engine_pb2, peer_pb2, proof_pb2, router_pb2, status_pb2
+from kvrouterd_client._proto import (
+    control_pb2,
+    engine_pb2,
+    peer_pb2,
+    peer_pb2_grpc,
+    proof_pb2,
+    router_pb2,
+    status_pb2,
+)
 from kvrouterd_client._record import Record
 from kvrouterd_client._wire import GRPC_OPTIONS, POOL_SHIFT, PROTOCOL_VERSION, join_hashes
 from tests.support import MIB, Engine, hello, summary, with_transport
@@ -189,17 +199,35 @@ def test_any_commands_stay_within_the_pool(stocked, streamed):
     assert {"coverage", "reserved", "chunk", "end"} <= seen
 
 
-def test_any_pulls_are_answered_or_refused(stocked):
+def test_any_pulls_and_notices_are_answered_or_refused(stocked):
+    async def converse(worker, channel, random):
+        """One link, for up to three pulls. Returns the pages that came."""
+        stream, pages = peer_pb2_grpc.PeerServiceStub(channel).Link(), 0
+        await stream.write(peer_pb2.LinkRequest(greeting=peer_link.greeting(1, worker)))
+        theirs = (await stream.read()).greeting
+        endpoint, ended = worker.connect(theirs.ucx_address), asyncio.ensure_future(stream.read())
+        for _ in range(3):
+            pull, answered = random_message(random, peer_pb2.Pull.DESCRIPTOR), asyncio.Future()
+            pull.first_tag = random.getrandbits(63)
+            buffers = [peer_link.frame_buffer(16), *np.zeros((len(pull.message_pages), 4096), np.uint8)]
+            endpoint.receive(buffers, pull.first_tag, answered.set_result)
+            endpoint.send([peer_link.frame(pull)], theirs.pull_tag, lambda _: None)
+            await asyncio.wait([answered, ended], return_when=asyncio.FIRST_COMPLETED)
+            if ended.done() or answered.result():
+                break
+            pages += peer_pb2.Pulled.FromString(peer_link.unframe(buffers[0])).pages
+        else:
+            await stream.write(random_message(random, peer_pb2.LinkRequest.DESCRIPTOR))
+            await stream.done_writing()
+        await asyncio.gather(ended, return_exceptions=True)
+        assert await stream.code() in {grpc.StatusCode.OK, *REFUSALS}, await stream.details()
+        endpoint.close()
+        return pages
+
     async def scenario(transport):
-        random, sent = Random(0), 0
-        greeting = {"protocol_version": PROTOCOL_VERSION, "ucx_address": transport.receiver.address}
-        with grpc.insecure_channel(stocked.a.listen, GRPC_OPTIONS) as channel:
-            for _ in range(ROUNDS):
-                requests = [random_message(random, peer_pb2.LinkRequest.DESCRIPTOR) for _ in range(3)]
-                requests.insert(0, peer_pb2.LinkRequest(greeting=greeting))
-                responses = await asyncio.to_thread(call, channel, "PeerService/Link", requests)
-                sent += sum(answer.pages for response in responses for answer in response.pulled)
-        assert sent
+        random = Random(0)
+        async with grpc.aio.insecure_channel(stocked.a.listen, GRPC_OPTIONS) as channel:
+            assert sum([await converse(transport.receiver, channel, random) for _ in range(ROUNDS)])
 
     with_transport(scenario)
 

@@ -69,7 +69,8 @@ def test_two_routers_and_what_can_happen_to_them(connect, cluster, servers, inde
         eventually(lambda: fleet_pages(routers[1], hashes) == 32)
     if servers:
         servers[-1].stop()
-        assert summary(reader.load(hashes, keep=False)) == (0, "unavailable")
+        # For a moment, the node still remembers the owner.
+        eventually(lambda: summary(reader.load(hashes, keep=False)) == (0, "unavailable"))
         assert summary(writer.load(hashes)) == (32, "ok")
         servers[-1].start()
         eventually(lambda: summary(reader.load(hashes, keep=False)) == (32, "ok"), timeout_s=60)

@@ -124,7 +124,9 @@ class ListShelvesRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class ListShelvesResponse(_message.Message):
-    __slots__ = ("shelves",)
+    __slots__ = ("shelves", "address")
     SHELVES_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
     shelves: _containers.RepeatedCompositeFieldContainer[_engine_pb2.Register]
-    def __init__(self, shelves: _Optional[_Iterable[_Union[_engine_pb2.Register, _Mapping]]] = ...) -> None: ...
+    address: str
+    def __init__(self, shelves: _Optional[_Iterable[_Union[_engine_pb2.Register, _Mapping]]] = ..., address: _Optional[str] = ...) -> None: ...

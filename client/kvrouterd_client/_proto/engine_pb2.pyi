@@ -75,18 +75,22 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("incarnation", "pool_path", "generation_index", "device_pools", "verify_checksums")
+    __slots__ = ("incarnation", "pool_path", "generation_index", "device_pools", "verify_checksums", "signal_path", "signal_key")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     POOL_PATH_FIELD_NUMBER: _ClassVar[int]
     GENERATION_INDEX_FIELD_NUMBER: _ClassVar[int]
     DEVICE_POOLS_FIELD_NUMBER: _ClassVar[int]
     VERIFY_CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_PATH_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_KEY_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     pool_path: str
     generation_index: int
     device_pools: _containers.RepeatedCompositeFieldContainer[DevicePool]
     verify_checksums: bool
-    def __init__(self, incarnation: _Optional[int] = ..., pool_path: _Optional[str] = ..., generation_index: _Optional[int] = ..., device_pools: _Optional[_Iterable[_Union[DevicePool, _Mapping]]] = ..., verify_checksums: bool = ...) -> None: ...
+    signal_path: str
+    signal_key: bytes
+    def __init__(self, incarnation: _Optional[int] = ..., pool_path: _Optional[str] = ..., generation_index: _Optional[int] = ..., device_pools: _Optional[_Iterable[_Union[DevicePool, _Mapping]]] = ..., verify_checksums: bool = ..., signal_path: _Optional[str] = ..., signal_key: _Optional[bytes] = ...) -> None: ...
 
 class DevicePool(_message.Message):
     __slots__ = ("number", "device", "size_bytes", "path", "memory_handle", "memory_offset", "counter_handle", "counter_offset", "event_handle", "event_sync_required")

@@ -28,34 +28,34 @@ class SurveyResponse(_message.Message):
     def __init__(self, answers: _Optional[_Iterable[_Union[_router_pb2.Holdings, _Mapping]]] = ...) -> None: ...
 
 class LinkRequest(_message.Message):
-    __slots__ = ("greeting", "pulls", "suspects", "settlements")
+    __slots__ = ("greeting", "suspects", "settlements")
     GREETING_FIELD_NUMBER: _ClassVar[int]
-    PULLS_FIELD_NUMBER: _ClassVar[int]
     SUSPECTS_FIELD_NUMBER: _ClassVar[int]
     SETTLEMENTS_FIELD_NUMBER: _ClassVar[int]
     greeting: Greeting
-    pulls: _containers.RepeatedCompositeFieldContainer[Pull]
     suspects: _containers.RepeatedCompositeFieldContainer[Suspect]
     settlements: _containers.RepeatedCompositeFieldContainer[_common_pb2.Settlement]
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., suspects: _Optional[_Iterable[_Union[Suspect, _Mapping]]] = ..., settlements: _Optional[_Iterable[_Union[_common_pb2.Settlement, _Mapping]]] = ...) -> None: ...
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., suspects: _Optional[_Iterable[_Union[Suspect, _Mapping]]] = ..., settlements: _Optional[_Iterable[_Union[_common_pb2.Settlement, _Mapping]]] = ...) -> None: ...
 
 class LinkResponse(_message.Message):
-    __slots__ = ("greeting", "pulled")
+    __slots__ = ("greeting",)
     GREETING_FIELD_NUMBER: _ClassVar[int]
-    PULLED_FIELD_NUMBER: _ClassVar[int]
     greeting: Greeting
-    pulled: _containers.RepeatedCompositeFieldContainer[Pulled]
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., pulled: _Optional[_Iterable[_Union[Pulled, _Mapping]]] = ...) -> None: ...
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("protocol_version", "incarnation", "ucx_address")
+    __slots__ = ("protocol_version", "incarnation", "ucx_address", "pull_tag", "express")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     UCX_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PULL_TAG_FIELD_NUMBER: _ClassVar[int]
+    EXPRESS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     incarnation: int
     ucx_address: bytes
-    def __init__(self, protocol_version: _Optional[int] = ..., incarnation: _Optional[int] = ..., ucx_address: _Optional[bytes] = ...) -> None: ...
+    pull_tag: int
+    express: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., incarnation: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., pull_tag: _Optional[int] = ..., express: bool = ...) -> None: ...
 
 class Pull(_message.Message):
     __slots__ = ("shelf_id", "hashes", "band", "message_pages", "first_tag", "load_id", "position", "spare_pages")
