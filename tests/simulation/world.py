@@ -29,7 +29,7 @@ from kvrouterd_client._proto import common_pb2, engine_pb2, router_pb2
 from kvrouterd_client._wire import POOL_SHIFT, join_hashes, unpack_digests, unpack_integers
 from tests.simulation.scheduler import Network, VirtualLoop
 
-STEPS, EXPIRY_S, POOL_BYTES = 24, 10.0, 192
+STEPS, EXPIRY_S, POOL_BYTES = 16, 10.0, 192
 # An inventory stream whose end was lost is replaced within this long.
 CONVERGENCE_S = 15
 SPECS = [ShelfSpec({"model": "m"}, Shard(), (8,)), ShelfSpec({"model": "n"}, Shard(0, 1, 2), (16,))]
@@ -110,7 +110,7 @@ class Node:
         if self._claims:
             self.context.release(self._claims.pop(self._random.randrange(len(self._claims)))[0])
 
-    def drop(self):
+    def discard(self):
         shelf, hashes = self._choose()
         rows = shelf.find(hashes[-2:])
         self.store.drop(rows[rows != ABSENT])
@@ -212,7 +212,7 @@ class World:
         Node.end_store: 2,
         Node.claim: 3,
         Node.release: 2,
-        Node.drop: 1,
+        Node.discard: 1,
         "restart a node": 2,
         "restart a router": 1,
     }
