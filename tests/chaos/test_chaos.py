@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
-from itertools import permutations
+from itertools import cycle, permutations
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -46,12 +46,12 @@ class Faults:
             self.loss,
             self.delay,
         ]
-        next_s = time.monotonic()
+        next_s, deck = time.monotonic(), cycle(self._random.sample(kinds, len(kinds)))
         while (now_s := time.monotonic()) < until_s or self._active:
             for fault in [each for each in self._active if each[0] < now_s or now_s > until_s]:
                 self._active.remove(fault)
                 fault[1]()
-            if next_s < now_s < until_s and (mend := (kind := self._random.choice(kinds))()):
+            if next_s < now_s < until_s and (mend := (kind := next(deck))()):
                 self.counts[kind.__name__] += 1
                 self._active.append((now_s + self._random.choice([0.2, 1, 2.5, 5, 9]), mend))
                 next_s = now_s + self._random.uniform(0, 2 * FAULT_GAP_S)
