@@ -12,8 +12,11 @@ from transformers import AutoTokenizer
 
 from kvrouterd_client import page_hashes
 
+# With these, a user could make a node connect to any address.
+NAMES_A_SOURCE = ("kv_transfer_params", "kv_hints", "custom_params")
 
-def make_app(model, router_url, fallback_url, page_tokens, token=""):
+
+def make_app(model, router_url, fallback_url, page_tokens, token="", routed_model=None):
     tokenizer = AutoTokenizer.from_pretrained(model)
     http = web.AppKey("http", ClientSession)
 
@@ -27,7 +30,7 @@ def make_app(model, router_url, fallback_url, page_tokens, token=""):
         """Routing is advice: whatever goes wrong with it, some engine still gets the request."""
         try:
             query = {
-                "model": model,
+                "model": routed_model or model,
                 "hashes": [each.hex() for each in page_hashes(tokens_of(body), page_tokens)],
             }
             options = {"headers": {"Authorization": f"Bearer {token}"}, "timeout": ClientTimeout(1)}
@@ -41,13 +44,20 @@ def make_app(model, router_url, fallback_url, page_tokens, token=""):
             body = await request.json()
         except ValueError:
             raise web.HTTPBadRequest(text="the body must be JSON") from None
+        if not isinstance(body, dict):
+            raise web.HTTPBadRequest(text="the body must be a JSON object")
+        body = {name: value for name, value in body.items() if name not in NAMES_A_SOURCE}
         session = request.app[http]
         engine_url = await choose(session, body)
         headers = {name: request.headers[name] for name in ("Authorization",) if name in request.headers}
-        try:
-            reply = await session.post(engine_url + request.path, json=body, headers=headers)
-        except ClientError as error:
-            raise web.HTTPBadGateway(text=f"engine {engine_url}: {error}") from None
+        for url in dict.fromkeys([engine_url, fallback_url]):
+            try:
+                reply = await session.post(url + request.path, json=body, headers=headers)
+                break
+            except ClientError as error:
+                failure = f"engine {url}: {error}"
+        else:
+            raise web.HTTPBadGateway(text=failure)
         async with reply:
             response = web.StreamResponse(status=reply.status, headers={"Content-Type": reply.content_type})
             await response.prepare(request)
@@ -74,10 +84,11 @@ if __name__ == "__main__":
     parser.add_argument("--page-tokens", type=int, default=16)
     parser.add_argument("--port", type=int, default=8080)
     parser.add_argument("--token-file", type=argparse.FileType(), help="the fleet's, if the router needs it")
+    parser.add_argument("--routed-model", help="as the engines register it, if that is not MODEL")
     args = parser.parse_args()
     token = args.token_file.readline().strip() if args.token_file else ""
     web.run_app(
-        make_app(args.model, args.router, args.fallback, args.page_tokens, token),
+        make_app(args.model, args.router, args.fallback, args.page_tokens, token, args.routed_model),
         host="127.0.0.1",
         port=args.port,
     )

@@ -137,12 +137,13 @@ async def _check_peer(address: str, transport: Transport, require_rdma: bool) ->
     try:
         async with asyncio.timeout(2 * TIMEOUT_S), open_channel(Address.parse(address)) as channel:
             call = peer_pb2_grpc.PeerServiceStub(channel).Link()
-            await call.write(peer_pb2.LinkRequest(greeting=peer_link.greeting(1, transport.receiver)))
+            worker = transport.receiver
+            await call.write(peer_pb2.LinkRequest(greeting=peer_link.greeting(1, worker)))
             theirs = (await read(call)).greeting
             fix = (
                 "gRPC works, but UCX does not: check UCX_NET_DEVICES, and open UCX_TCP_PORT_RANGE both ways."
             )
-            with closing(peer_link.connect(transport.receiver, theirs)) as endpoint:
+            with closing(peer_link.connect(worker, theirs)) as endpoint:
                 arrivals: asyncio.Queue[str | None] = asyncio.Queue()
                 pull = peer_pb2.Pull(
                     hashes=join_hashes([bytes(8)]), message_pages=[1], first_tag=secrets.randbits(63)

@@ -26,6 +26,7 @@ _DEFAULT_ENVIRONMENT = {
     "UCX_TCP_RX_SEG_SIZE": "256K",
     # UCXX sets variables for CUDA, which UCX would warn of on every machine without a GPU.
     "UCX_WARN_UNUSED_ENV_VARS": "n",
+    "UCX_LOG_FILE": "stderr",
 }
 # Progress calls before the event loop gets a turn.
 _PROGRESS_STEPS = 16

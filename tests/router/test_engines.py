@@ -134,7 +134,11 @@ def test_the_example_gateway_sends_a_prompt_to_the_engine_that_has_it(connect, c
 
     async def scenario():
         app = make_app(DEMO_MODEL, f"http://{router.http}", f"http://127.0.0.1:{ports[0]}", 16)
-        async with engine(ports[0]) as fallback, engine(ports[1]), TestClient(TestServer(app)) as gateway:
+        async with (
+            engine(ports[0]) as fallback,
+            engine(ports[1]) as chosen,
+            TestClient(TestServer(app)) as gateway,
+        ):
             for port, path, body in [
                 (ports[0], "/v1/chat/completions", {"messages": chat}),
                 (ports[1], "/v1/completions", {"prompt": text}),

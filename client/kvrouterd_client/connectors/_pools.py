@@ -12,6 +12,8 @@ from kvrouterd_client.connectors._core import Settings, Statistics, log
 from kvrouterd_client.connectors._core_namespace import Namespace
 
 # After waiting in vain for a daemon, the engine goes without it for this long.
+# The client's limit for one request. A longer prompt can reuse this much.
+_MAX_LOOKUP_PAGES = 1 << 18
 _PAUSE_S = 5.0
 # A promise can be repeated for this long. Its claims last longer, so that they cover the load as well.
 _PROMISE_S, _HOLD_S = 5.0, 60.0
@@ -81,7 +83,7 @@ class Pools:
         lookups = [
             # A hint names every page of a prefix, which a trailing pool seldom has.
             self.cache(need.pool).start_lookup(
-                need.hashes, timeout_s, hint=None if need.trailing_pages else hint
+                need.hashes[:_MAX_LOOKUP_PAGES], timeout_s, hint=None if need.trailing_pages else hint
             )
             for need in needs
         ]

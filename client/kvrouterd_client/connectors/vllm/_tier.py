@@ -148,7 +148,10 @@ class KvrouterdTier(base.SecondaryTierManager):
         self._loads.wait()
         self._stores.wait()
         self._requests = {name: _Request(request.hint) for name, request in self._requests.items()}
-        self._awaits_revision = True
+        self._awaits_revision = not self._requests
+        if self._requests:
+            # vLLM cannot empty its own cache now, so KV of the old weights lives on in this engine.
+            self._registrations.use(self._registrations.namespace.after_update())
 
     def shutdown(self) -> None:
         self._registrations.client.close()

@@ -26,7 +26,7 @@ spec:
       {{- include "kvrouterd.placement" . | nindent 6 }}
       {{- if $sidecar }}
       initContainers:
-        # It has no readiness probe: while it restarts, the engine misses and goes on serving.
+        # It has no readiness probe, but the pod is not ready while it is not running.
         - restartPolicy: Always
           {{- include "kvrouterd.nodeContainer" . | nindent 10 }}
       {{- end }}
