@@ -71,6 +71,7 @@ class _Allocating(Operation[Result]):
     def _begin(self) -> None:
         session = self.session
         session.greeted.wait(self._timeout_s)
+        session.open_device(self._device)
         pool = session.pool_number(self._device)
         if not session.pools or (self._device is not None and not pool):
             self.stop(

@@ -129,7 +129,7 @@ class Client:
             session.settled.wait(_SETTLE_S)
             self._settled_once = True
         for group in layout.groups:
-            session.pool_number(group.device)  # Maps and pins now, not in the first transfer.
+            session.open_device(group.device)
         return Scope(self, self._connection, layout)
 
     def _control(self, method: str, request: Any, timeout: float) -> ControlResult:

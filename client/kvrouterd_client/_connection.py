@@ -5,6 +5,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from kvrouterd_client._deadlines import Deadlines
 from kvrouterd_client._endpoint import Endpoint
@@ -24,10 +25,11 @@ class Connection:
         self.copies: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._copy, name="kvrouterd-store", daemon=True).start()
         self._endpoint = endpoint
+        self._devices: set[Any] = set()
         self._process_id = os.getpid()
         self._lock = threading.RLock()
         self._closed = self._warned = False
-        self._session = Session(endpoint, self._log_change)
+        self._session = Session(endpoint, self._log_change, self._devices)
 
     @property
     def latest_session(self) -> Session:
@@ -38,7 +40,7 @@ class Connection:
             raise ValueError("this client was made before a fork: make a new one in the child process")
         with self._lock:
             if self._session.failure and not self._closed:
-                self._session = Session(self._endpoint, self._log_change)
+                self._session = Session(self._endpoint, self._log_change, self._devices)
             return self._session
 
     def close(self) -> Session:

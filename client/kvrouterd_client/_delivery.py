@@ -68,6 +68,17 @@ class Delivery:
         return self._options.direct and self.leg.extent is not None
 
     def ask(self) -> None:
+        if self.is_direct and self.leg.group.device is not None:
+            self._load.in_background(self._ask_after_engine)
+        else:
+            self._ask()
+
+    def _ask_after_engine(self) -> None:
+        """The node cannot wait on the engine's stream, whose queued work may still use the slots."""
+        self.leg.plan.streams.finish()
+        self._ask()
+
+    def _ask(self) -> None:
         load, options = self._load, self._options
         self._attempts, self._is_answered = self._attempts + 1, False
         self._first_page = self.valid_pages[-1]

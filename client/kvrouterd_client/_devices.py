@@ -4,7 +4,9 @@ They run on a stream of the client's own. Host pages pass through pinned staging
 """
 
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from kvrouterd_client._wire import Integers
 class DeviceStreams:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         torch: Any = sys.modules.get("torch")
-        self._torch = torch
+        self._torch, self._entering = torch, threading.Lock()
         devices = {tensor.raw.device for tensor in tensors if not tensor.on_host}
         self._streams = {device: self._torch.Stream(device) for device in devices}
 
@@ -30,9 +32,11 @@ class DeviceStreams:
         for stream in self._streams.values():
             stream.synchronize()
 
-    def on(self, device: Any) -> Any:
-        """A context whose work goes on the client's stream."""
-        return self._streams[device]
+    @contextmanager
+    def on(self, device: Any) -> Iterator[None]:
+        """Work goes on the client's stream. Some releases of torch let only one thread enter it at a time."""
+        with self._entering, self._streams[device]:
+            yield
 
     def index(self, slots: Integers, device: Any) -> Any:
         return self._torch.tensor(slots, device=device)
@@ -62,7 +66,7 @@ class DeviceStreams:
         if isinstance(rows, np.ndarray):
             return rows
         staging = self._staging(rows, rows.shape)
-        with self._streams[rows.device]:
+        with self.on(rows.device):
             staging.copy_(rows, non_blocking=True)
         self._streams[rows.device].synchronize()
         return staging.numpy()
@@ -71,12 +75,12 @@ class DeviceStreams:
         """`pages` has been read on return. The tensor has been written only after `finish`."""
         device, staging = tensor.device, self._staging(tensor, pages.shape)
         staging.numpy()[...] = pages
-        with self._streams[device]:
+        with self.on(device):
             tensor.index_copy_(0, self.index(slots, device), staging.to(device, non_blocking=True))
 
     def gather(self, tensor: Any, slots: Integers, pages: Any) -> None:
         device, staging = tensor.device, self._staging(tensor, pages.shape)
-        with self._streams[device]:
+        with self.on(device):
             staging.copy_(tensor.index_select(0, self.index(slots, device)), non_blocking=True)
         self._streams[device].synchronize()
         pages[...] = staging.numpy()

@@ -44,12 +44,15 @@ class MappedPools:
         return int(self.header[self._generation_word])
 
     def number_for(self, device: Any) -> int:
-        """The node's pool on a torch device, or else 0 for its host pool. The first call maps it."""
+        """The node's pool on a torch device, if that has been opened. Otherwise 0, for its host pool."""
+        return self._number_by_device.get(device, 0)
+
+    def open(self, device: Any) -> None:
+        """Maps that pool and pins the host's, which can take seconds."""
         if device not in self._number_by_device:
             with self._opening:
                 if device not in self._number_by_device:
                     self._number_by_device[device] = self._open(device)
-        return self._number_by_device[device]
 
     def rows(self, offset: int, count: int, row_bytes: int, spacing_bytes: int) -> Any:
         """Evenly spaced rows of bytes: a numpy array in the host pool, and a torch tensor in another."""

@@ -46,7 +46,9 @@ class Stoppable(Protocol):
 class Session:
     """Commands may be sent from the start: they wait for Welcome. Handlers run on the session's thread."""
 
-    def __init__(self, endpoint: Endpoint, on_change: Callable[[str | None], None]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, on_change: Callable[[str | None], None], devices: set[Any]
+    ) -> None:
         self.failure: str | None = None
         # Set once the pool is mapped and faulted in, or the session has failed.
         self.settled = threading.Event()
@@ -55,7 +57,7 @@ class Session:
         self.greeted = threading.Event()
         # None until then, and for good if page bytes travel in the stream. It outlasts every operation.
         self.pools: MappedPools | None = None
-        self.verify_checksums = True
+        self.verify_checksums, self._devices = True, devices
         self.channel, self.endpoint, self._on_change = endpoint.open_channel(), endpoint, on_change
         self._extents: weakref.WeakKeyDictionary[Extent, int] = weakref.WeakKeyDictionary()
         self._call: Any = None
@@ -93,6 +95,12 @@ class Session:
                 self._shelves[spec.id] = next(self._ids)
                 self.send(self._shelves[spec.id], register=spec.to_message())
             return self._shelves[spec.id]
+
+    def open_device(self, device: Any) -> None:
+        """Later sessions do so too, on their own thread."""
+        self._devices.add(device)
+        if pools := self.pools:
+            pools.open(device)
 
     def pool_number(self, device: Any) -> int:
         """The node's pool that suits tensors on a torch device, or on the host for None."""
@@ -214,6 +222,8 @@ class Session:
                 log.warning(
                     "cannot map the node's pool, so pages go through gRPC, which is slower: %s", error
                 )
+        for device in self._devices.copy():
+            self.open_device(device)
         if self.pools and event.welcome.signal_path:
             self._signals = Signals()
             self._signals.connect(

@@ -75,7 +75,7 @@ class Allocations:
             and region.claimed_bytes + size_bytes + node.window_bytes > region.capacity_bytes
         ):
             return None
-        if not len(rows := node.reserve(space, 1, region)):
+        if not len(rows := node.store.reserve_run(space, region)):
             return None
         start = -(-int(node.store.table.offset[rows[0]]) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
         node.store.abort(rows)

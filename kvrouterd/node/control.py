@@ -158,10 +158,13 @@ class ControlService:
                 end = engine_pb2.End(
                     status=common_pb2.STATUS_FULL, detail="the pages do not fit in memory together"
                 )
-            if ttl_s and (pinned := node.pins.add(rows[done], ttl_s)) < np.count_nonzero(done):
+            if ttl_s and (
+                pinned := node.pins.add(rows[done], ttl_s, node.spare_pages(shelf))
+            ) < np.count_nonzero(done):
                 done[np.flatnonzero(done)[pinned:]] = False
                 end = engine_pb2.End(
-                    status=common_pb2.STATUS_FULL, detail=f"pins may take {MAX_SHARE:.0%} of the host pool"
+                    status=common_pb2.STATUS_FULL,
+                    detail=f"pins may take {MAX_SHARE:.0%} of the host pool, and must leave room for loads",
                 )
             failure = failure if end.status == common_pb2.STATUS_OK else end
             exists, failed = exists | available, failed | (available & ~done)

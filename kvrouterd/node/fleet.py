@@ -30,6 +30,8 @@ from kvrouterd_client._wire import Flags, join_hashes
 
 # For a call that moves no pages.
 _ANSWER_S = 2.0
+# For the router to hear of pages that a peer has just taken.
+_ANNOUNCEMENT_S = 0.25
 _CONCURRENT_CALLS = 64
 _ASKED_FOR_SHELVES = 16
 _DRAIN_BYTES, _DRAIN_PAGES = 256 << 20, 8192
@@ -146,21 +148,26 @@ class Fleet:
     async def drain(self, max_bytes: int, deadline_s: float) -> control_pb2.Outcome:
         peers, outcome = await self._peers(deadline_s), control_pb2.Outcome(status=common_pb2.STATUS_OK)
         batches = list(self._hottest(max_bytes or 1 << 62, len(peers)))
+        handed: list[tuple[str, Shelf, list[bytes]]] = []
         for shelf, hashes in batches:
             if not seconds_until(deadline_s):
                 break
-            owners = (await self._locator.locate(shelf.spec, hashes, seconds_until(deadline_s))).owners
-            elsewhere = any_of((each.holds for each in owners if each.shard == shelf.spec.shard), len(hashes))
-            outcome.pages += int(elsewhere.sum())
-            hashes = [hashes[page] for page in np.flatnonzero(~elsewhere).tolist()]
+            lacking = np.flatnonzero(~await self._elsewhere(shelf, hashes, seconds_until(deadline_s)))
+            hashes = [hashes[page] for page in lacking.tolist()]
             while hashes and peers:
                 wait_s = seconds_until(deadline_s) / min(2, len(peers))
-                count = await self._hand(peer := peers.pop(0), [shelf], hashes, self.address, wait_s)
-                if count is not None:
-                    outcome.pages += count
+                if await self._hand(peer := peers.pop(0), [shelf], hashes, self.address, wait_s) is not None:
+                    handed.append((peer, shelf, hashes))
                     peers.append(peer)
                     break
                 outcome.unreached.append(peer)
+        # The hottest went first, in case time ran out. Asked for again last, they are also evicted last.
+        for peer, shelf, hashes in reversed(handed):
+            if peer in peers and seconds_until(deadline_s):
+                await self._hand(peer, [shelf], hashes, self.address, seconds_until(deadline_s) / 2)
+        await asyncio.sleep(_ANNOUNCEMENT_S)
+        for shelf, hashes in batches:
+            outcome.pages += int((await self._elsewhere(shelf, hashes, _ANSWER_S)).sum())
         if outcome.pages < (chosen := sum(len(hashes) for _, hashes in batches)):
             outcome.status, outcome.detail = (
                 (common_pb2.STATUS_TIMEOUT, "the time ran out")
@@ -171,6 +178,10 @@ class Fleet:
             )
             outcome.detail += f", so {chosen - outcome.pages} of {chosen} pages were not handed over"
         return outcome
+
+    async def _elsewhere(self, shelf: Shelf, hashes: list[bytes], timeout_s: float) -> Flags:
+        owners = (await self._locator.locate(shelf.spec, hashes, timeout_s)).owners
+        return any_of((each.holds for each in owners if each.shard == shelf.spec.shard), len(hashes))
 
     def _hottest(self, max_bytes: int, peers: int) -> Iterator[tuple[Shelf, list[bytes]]]:
         """Batches, hottest first, and small enough that every peer gets a share."""

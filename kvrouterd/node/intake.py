@@ -86,25 +86,30 @@ class Intake:
             in_place=self._in_place,
         )
 
-    def write(self, data: bytes, packed_checksums: bytes) -> None:
+    def write(self, seal: engine_pb2.Seal) -> None:
         """Seals pages that came in the stream."""
-        spec, (pages, rest) = self._shelf.spec, divmod(len(data), self._shelf.page_bytes)
-        if rest or pages > len(self._unsealed):
-            raise ValueError(
-                f"{len(data)} bytes do not fit {len(self._unsealed)} reserved pages of {spec.page_bytes}"
-            )
-        rows = np.frombuffer(data, np.uint8).reshape(pages, spec.page_bytes)
-        for row, offset in zip(rows, self._node.store.table.offset[self._unsealed].tolist(), strict=False):
-            self._node.pools.view(offset, spec.page_bytes)[:] = row
+        spec, packed_checksums = self._shelf.spec, seal.checksums
+        pages, rest = divmod(len(seal.data), spec.page_bytes)
+        if rest:
+            raise ValueError(f"{len(seal.data)} bytes are not whole pages of {spec.page_bytes}")
+        if seal.HasField("first_page") == bool(packed_checksums):
+            raise ValueError("a streamed Seal needs either checksums or first_page")
+        rows = np.frombuffer(seal.data, np.uint8).reshape(pages, spec.page_bytes)
         if not packed_checksums:
-            checksums = spec.checksum_masks(
-                [self._hashes[position] for position in self._positions[:pages].tolist()]
-            )
+            positions = self._positions[self._positions < seal.first_page + pages]
+            if len(positions) and positions[0] < seal.first_page:
+                raise ValueError(f"page {positions[0]} must be sealed before page {seal.first_page}")
+            rows = rows[positions - seal.first_page]
+            checksums = spec.checksum_masks([self._hashes[position] for position in positions.tolist()])
             for band, (start, end) in enumerate(pairwise(spec.band_starts)):
                 checksums[:, band] ^= np.array(band_digests(rows[:, start:end]), np.uint64)
             packed_checksums = pack(checksums)
-        if len(packed_checksums) != 8 * pages * self._shelf.bands:
-            raise ValueError(f"the checksums are not those of {pages} pages of {self._shelf.bands} bands")
+        if len(rows) > len(self._unsealed) or len(packed_checksums) != 8 * len(rows) * self._shelf.bands:
+            raise ValueError(
+                f"{len(rows)} pages do not fit their checksums, or the {len(self._unsealed)} reserved"
+            )
+        for row, offset in zip(rows, self._node.store.table.offset[self._unsealed].tolist(), strict=False):
+            self._node.pools.view(offset, spec.page_bytes)[:] = row
         self.seal(packed_checksums)
 
     def seal(self, packed_checksums: bytes) -> None:

@@ -57,7 +57,8 @@ class Keeper:
     def arrived(self, batch: Batch, taken: slice, band: int, first_page: int) -> None:
         node = self._node
         if batch.origin is not None and not batch.remote:
-            if batch.shelf.band is None and node.on_disk(batch.origin[:1]).any() and self.prepare():
+            is_from_disk = batch.shelf.band is None and node.on_disk(batch.origin[:1]).any()
+            if is_from_disk and node.store.is_within_quota(self._shelf) and self.prepare():
                 node.store.relocate(batch.origin[taken], batch.rows[taken])
         elif batch.remote and self.prepare():
             if batch.shelf.band is None:

@@ -30,11 +30,12 @@ class Pins:
     def __len__(self) -> int:
         return len(self._pin_by_row)
 
-    def add(self, rows: Integers, ttl_s: float) -> int:
-        """Returns how many leading rows there was room for."""
+    def add(self, rows: Integers, ttl_s: float, spare_pages: int) -> int:
+        """Claims at most `spare_pages` more. Returns how many leading rows there was room for."""
+        store = self._store
+        rows = rows[np.cumsum(store.table.claims[rows] == 0) <= spare_pages]
         if not len(rows):
             return 0
-        store = self._store
         store.claim(rows)
         self.remove(rows)
         page_bytes = store.table.shelf[rows[0]].page_bytes

@@ -280,7 +280,7 @@ class _Session:
         if operation not in self._stores:
             raise ValueError(f"operation {operation} is not a store in progress")
         if self._streamed:
-            self._stores[operation].write(seal.data, seal.checksums)
+            self._stores[operation].write(seal)
         elif seal.data:
             raise ValueError("page bytes in a Seal need stream_pages first")
         else:

@@ -1,5 +1,6 @@
 """The disk pool: one file of pages, laid out like the host pool's page area, and only used on threads."""
 
+import contextlib
 import errno
 import logging
 import os
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 # The part of the size that is left for the ledger.
 _LEDGER_SHARE = 32
 _THREADS = 4
+_SECTOR_BYTES = 512
 _RETRY_S = 10.0
 
 
@@ -42,12 +44,22 @@ class DiskPool:
         except OSError as error:
             raise StartupError(f"cannot create the disk pool in {folder}: {error.strerror}") from None
 
+        # The page cache would cost a copy, and reads from several threads defeat its read-ahead.
+        self._direct: int | None = None
+        with contextlib.suppress(OSError):
+            self._direct = os.open(folder / "disk.pool", os.O_RDONLY | os.O_DIRECT)
+
     @property
     def is_writable(self) -> bool:
         """False for a while after an error. Then the next write finds out."""
         return time.monotonic() - self._failed_at_s >= _RETRY_S
 
     def read(self, position: int, into: Bytes) -> None:
+        if self._direct is not None and not (position | into.ctypes.data | len(into)) % _SECTOR_BYTES:
+            # Whatever is wrong, such as larger sectors, the plain read either copes or reports it.
+            with contextlib.suppress(OSError):
+                done_bytes = os.preadv(self._direct, [into.data], position)
+                into, position = into[done_bytes:], position + done_bytes
         self._transfer(os.preadv, position, into)
 
     def write(self, position: int, data: Bytes) -> None:
@@ -58,6 +70,8 @@ class DiskPool:
         self._ledger_thread.shutdown()
         self.ledger.close()
         os.close(self._descriptor)
+        if self._direct is not None:
+            os.close(self._direct)
 
     def _transfer(
         self, call: Callable[[int, list[memoryview], int], int], position: int, buffer: Bytes

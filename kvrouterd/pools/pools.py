@@ -143,3 +143,6 @@ def open_pools(
         except OSError as error:
             raise StartupError(f"cannot create the host pool in {state_dir}: {error.strerror}") from None
         yield pools
+        if release_on_stop:
+            host.path.unlink(missing_ok=True)
+            delete_ledger(state_dir / "host")

@@ -84,6 +84,28 @@ class Store:
             offsets = np.concatenate([offsets, region.allocator.allocate(page_bytes, missing)])
         return self._add_rows(shelf, region, offsets)
 
+    def reserve_run(self, shelf: Shelf, region: Region) -> Integers:
+        """Reserves one very large page, or none. It evicts only the pages that are in the way."""
+        table, size_bytes, quota = self.table, shelf.page_bytes, self._quota(shelf, region)
+        rows = np.flatnonzero((table.state != State.UNUSED) & (table.offset >> POOL_SHIFT == region.number))
+        rows = rows[np.argsort(table.offset[rows])]
+        starts, claimed = table.offset[rows], table.claims[rows] > 0
+        ends = starts + np.array([each.page_bytes for each in table.shelf[rows].tolist()], np.int64)
+        gaps = zip(
+            [region.start, *ends[claimed]],
+            [*starts[claimed], region.start + region.capacity_bytes],
+            strict=True,
+        )
+        gap_end = max((end for start, end in gaps if end - start >= size_bytes), default=None)
+        if gap_end is None or (quota and size_bytes > quota.limit_bytes):
+            return rows[:0]
+        if all(end - start < size_bytes for start, end in region.allocator.extents()):
+            self.evict(rows[(ends > gap_end - size_bytes) & (starts < gap_end)])
+        return self.reserve(shelf, 1, region)
+
+    def is_within_quota(self, shelf: Shelf) -> bool:
+        return not (quota := self._quota(shelf, self.host)) or quota.used_bytes <= quota.limit_bytes
+
     def reserve_at(self, shelf: Shelf, offsets: Integers) -> Integers:
         """Like `reserve`, for ascending places in one region that are known to be free."""
         region = self.regions[int(offsets[0]) >> POOL_SHIFT]

@@ -144,6 +144,9 @@ def test_the_example_gateway_sends_a_prompt_to_the_engine_that_has_it(connect, c
                 (ports[1], "/v1/completions", {"prompt": text}),
             ] * 3:
                 assert await (await gateway.post(path, json=body)).json() == [port, path, body]
+            assert await (await gateway.post(path, json=body | {"kv_hints": {}})).json() == [port, path, body]
+            await chosen.close()
+            assert (await (await gateway.post(path, json=body)).json())[0] == ports[0]
             kill(router)
             assert (await (await gateway.post(path, json=body)).json())[0] == ports[0]
             await fallback.close()

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from tests.support import (
@@ -144,3 +145,44 @@ def test_a_full_pool_keeps_fetched_pages_only_once_they_are_fetched_again(cluste
     for _ in range(4):
         assert summary(reader.load(hashes)) == (20, "ok")
     assert moved(b, "remote_deliver") == moved(b, "local_deliver") == 40 * PAGE_BYTES
+
+
+def test_a_drain_larger_than_its_peer_leaves_the_hottest_there(cluster, connect):
+    router = cluster.router()
+    a, b = cluster.node(8 * MIB, router), cluster.node(4 * MIB, router)
+    cluster.wait_ready()
+    client, peer = connect(a), connect(b)
+    cold, hot = (Engine(client, 56, model=model).publish(56) for model in ("cold", "hot"))
+    eventually(lambda: router.metric("kvrouterd_router_nodes") == 2)
+    result = client.drain()
+    assert result.status == "full" and 56 <= result.pages <= 64
+    kill(a)
+    assert summary(Engine(peer, 56, model="hot").load(hot)) == (56, "ok")
+    assert Engine(peer, 56, model="cold").load(cold).result().pages <= 8
+
+
+def test_pins_and_allocations_leave_room_and_a_refusal_evicts_nothing(small, connect):
+    client = connect(small())
+    engine = Engine(client, 60)
+    hashes = engine.publish(60)
+
+    def allocate(slots):
+        return client.allocate(model="m", page_tokens=1, layers=[np.empty((slots, PAGE_BYTES), np.uint8)])
+
+    assert summary(engine.cache.pin(hashes[30:31], ttl=600)) == (1, "ok")
+    assert not allocate(40).direct and engine.cache.lookup(hashes).pages == 60
+    cache = allocate(30)
+    assert cache.direct and engine.cache.lookup(hashes).pages > 31
+    assert summary(engine.cache.pin(hashes[:30], ttl=600)) == (17, "full")
+    engine.publish(16)
+
+
+def test_pages_on_disk_return_to_memory_only_within_the_quota(small, connect, tmp_path):
+    node = small("--tenant-quota", "t=1MiB", "--disk-pool", f"{tmp_path}=32MiB")
+    tenant, other, hashes = Engine(connect(node), 48, tenant="t"), Engine(connect(node), 40), []
+    for _ in range(4):
+        hashes += tenant.publish(12)
+        other.publish(40), other.publish(40)
+    assert summary(tenant.load(hashes, keep=True)) == (48, "ok")
+    assert tenant.cache.pin(hashes, ttl=600).result().status == "full"
+    eventually(lambda: node.metric("kvrouterd_quota_used_bytes", tenant="t") <= MIB)

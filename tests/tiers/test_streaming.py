@@ -8,8 +8,10 @@ import pytest
 
 from kvrouterd.cli.cluster import Cluster, free_address
 from kvrouterd_client import Client, _session
+from kvrouterd_client._proto import engine_pb2
+from kvrouterd_client._wire import join_hashes
 from tests.conftest import check_clean
-from tests.support import MIB, Engine, flip_bit, new_hashes, summary
+from tests.support import MIB, Engine, RawSession, flip_bit, new_hashes, summary
 
 
 @pytest.fixture(scope="module")
@@ -62,3 +64,20 @@ def test_the_documented_grpcurl_example_works(nodes):
     script = script.replace("unix:/dev/shm/kvrouterd/node.sock", nodes[0].address)
     output = subprocess.run(script, shell=True, check=True, capture_output=True, text=True).stdout
     assert '"data": "aGVsbG8gS1Y="' in output and "STATUS_INVALID" not in output
+
+
+def test_a_seal_without_checksums_skips_the_pages_that_are_held(nodes):
+    hashes = new_hashes(2)
+    with RawSession(nodes[0]) as session:
+        session.tell(0, stream_pages=True)
+        session.ask(1, register=engine_pb2.Register(shard={"count": 1}, band_bytes=[4]))
+        for operation, pages in ((2, 1), (3, 2)):
+            session.ask(
+                operation,
+                store=engine_pb2.Store(shelf=1, hashes=join_hashes(hashes[:pages]), timeout_ms=9000),
+            )
+            assert "first_page" in session.ask(operation, seal=engine_pb2.Seal(data=b"AAAA")).end.detail
+            session.tell(operation, seal=engine_pb2.Seal(first_page=0, data=b"AAAABBBB"[: 4 * pages]))
+            assert session.ask(operation, finish=engine_pb2.Finish(status="STATUS_OK")).end.pages == pages
+        load = engine_pb2.Load(shelf=1, hashes=join_hashes(hashes), timeout_ms=9000)
+        assert session.ask(4, load=load).chunk.data == b"AAAABBBB"

@@ -246,12 +246,14 @@ class Reserved(_message.Message):
     def __init__(self, positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., held_pages: _Optional[int] = ..., generation: _Optional[int] = ..., in_place: bool = ...) -> None: ...
 
 class Seal(_message.Message):
-    __slots__ = ("checksums", "data")
+    __slots__ = ("checksums", "data", "first_page")
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     checksums: bytes
     data: bytes
-    def __init__(self, checksums: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
+    first_page: int
+    def __init__(self, checksums: _Optional[bytes] = ..., data: _Optional[bytes] = ..., first_page: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("shelf", "hashes", "timeout_ms", "keep", "layerwise", "avoid", "linger", "hint_json", "hold_ms", "pool", "slots")
