@@ -27,7 +27,7 @@ def fork_daemon(module, *arguments, **options):
     """In place of `start_child`. CUDA cannot be used after a fork."""
     if module != "kvrouterd" or any("cuda:" in argument for argument in arguments):
         return start_child(module, *arguments, **options)
-    return ForkedDaemon(arguments, options["stdout"].name, options["env"])
+    return ForkedDaemon(arguments, options["stdout"].name, os.environ)
 
 
 class ForkedDaemon:

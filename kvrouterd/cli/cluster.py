@@ -24,8 +24,6 @@ _START_TIMEOUT_S = 60
 _STOP_TIMEOUT_S = 10
 # Below the kernel's own choices, one of which could take the port before its daemon does.
 _ports = cycle(random.sample(range(10_000, 32_768), 22_768))
-# These daemons need neither BLAS threads nor public certificate authorities, which slow a start.
-_QUICK_START = {"OPENBLAS_NUM_THREADS": "1", "SSL_CERT_FILE": os.devnull}
 
 
 def start_child(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[str]":
@@ -75,9 +73,7 @@ class Daemon:
 
     def start(self, *flags: str) -> None:
         with (self.folder / "log").open("a") as log:
-            self.process = start_child(
-                "kvrouterd", *self._arguments, *flags, stdout=log, stderr=log, env=os.environ | _QUICK_START
-            )
+            self.process = start_child("kvrouterd", *self._arguments, *flags, stdout=log, stderr=log)
 
     def wait_ready(self) -> None:
         wait_until(self._is_ready, f"the {self._arguments[0]} to be ready")

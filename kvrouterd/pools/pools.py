@@ -132,7 +132,7 @@ def open_pools(
         @stack.push
         def release(_: object, error: BaseException | None, __: object) -> None:
             # A first start that fails has nothing to keep, and must not hold the pool's memory.
-            if release_on_stop or (is_first_run and isinstance(error, StartupError)):
+            if (isinstance(error, StartupError) and is_first_run) or (release_on_stop and error is None):
                 delete_ledger(state_dir / "host")
                 host.path.unlink(missing_ok=True)
 
@@ -143,6 +143,3 @@ def open_pools(
         except OSError as error:
             raise StartupError(f"cannot create the host pool in {state_dir}: {error.strerror}") from None
         yield pools
-        if release_on_stop:
-            host.path.unlink(missing_ok=True)
-            delete_ledger(state_dir / "host")
