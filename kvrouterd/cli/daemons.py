@@ -1,5 +1,6 @@
 """`kvrouterd router`, `node` and `config`."""
 
+import importlib
 import json
 import os
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ Settings = TypeVar("Settings", bound=DaemonSettings)
 def router(**flags: Any) -> None:
     """Run a router, which knows the nodes that hold each page."""
     settings, _ = prepare(RouterSettings, "router", flags)
+    _import_http()
     from kvrouterd.router.daemon import running_router
     from kvrouterd.serving.daemon import run_daemon
 
@@ -36,6 +38,7 @@ def router(**flags: Any) -> None:
 def node(**flags: Any) -> None:
     """Run a node, which holds pages for the engines on this machine and exchanges them with peers."""
     settings, _ = prepare(NodeSettings, "node", flags)
+    _import_http()
     from kvrouterd.node.daemon import running_node
     from kvrouterd.serving.daemon import run_daemon
 
@@ -71,6 +74,14 @@ def _add_check(role: str, schema: type[DaemonSettings]) -> None:
 
 for _role, _schema in SCHEMAS.items():
     _add_check(_role, _schema)
+
+
+def _import_http() -> None:
+    """aiohttp would read every public CA, twice, for a client that no daemon uses."""
+    if "SSL_CERT_FILE" not in os.environ:
+        os.environ["SSL_CERT_FILE"] = os.devnull
+        importlib.import_module("aiohttp")
+        del os.environ["SSL_CERT_FILE"]
 
 
 def prepare(schema: type[Settings], role: str, flags: dict[str, Any]) -> tuple[Settings, dict[str, str]]:
