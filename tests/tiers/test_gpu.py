@@ -131,7 +131,8 @@ from pathlib import Path
 from kvrouterd_client._mapping import MappedPools
 from kvrouterd_client._proto.engine_pb2 import Welcome
 pools = MappedPools(Welcome.FromString(sys.stdin.buffer.read()), Path())
-rows = pools.rows(pools.number_for(torch.device(sys.argv[1])) << 52, 4, 1024, 1024)
+pools.open(device := torch.device(sys.argv[1]))
+rows = pools.rows(pools.number_for(device) << 52, 4, 1024, 1024)
 rows.fill_(7).cpu()
 os.kill(os.getpid(), 9)
 """
