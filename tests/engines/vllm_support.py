@@ -109,7 +109,7 @@ def start_nodes(cluster, count):
 
 def restart(node):
     kill(node)
-    node.start()
+    node.start("--start-empty")
     node.wait_ready()
 
 
