@@ -22,9 +22,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_starts(request):
-    """The suites that are about starting and stopping run the real command."""
+    """Suites about starting and stopping, or with network namespaces, run the real command."""
+    real = {"cli", "chaos", "deploy", "engines", "packaging", "test_long.py"}
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.parent.name not in ("cli", "chaos", "deploy", "engines", "packaging"):
+        if not real & {request.path.parent.name, request.path.name}:
             patch.setattr("kvrouterd.cli.cluster.start_child", fork_daemon)
         yield
 
