@@ -141,7 +141,10 @@ def stocked(connect, fleet):
     ]
     commands += [{"id": 2, "store": {"shelf": 1, "hashes": join_hashes(HASHES[:4])}}]
     with grpc.insecure_channel(fleet.a.address) as channel:
-        commands += [{"id": 2, "seal": {"first_page": 0, "data": bytes(4 * 128)}}, {"id": 2, "finish": {"status": 1}}]
+        commands += [
+            {"id": 2, "seal": {"first_page": 0, "data": bytes(4 * 128)}},
+            {"id": 2, "finish": {"status": 1}},
+        ]
         call(channel, "EngineService/Session", [engine_pb2.SessionRequest(commands=commands)])
     writer, reader = Engine(connect(fleet.a), 8), Engine(connect(fleet.b), 8)
     hashes = writer.publish(8)
