@@ -91,7 +91,8 @@ class Executor:
         options = {"address": node.address, "revision": "1", "lookup_timeout": 5, **(options or {})}
         self.scheduler = connector.KvrouterdScheduler(self.arguments)
         for UTILS.rank in range(ranks):
-            with mock.patch.dict(os.environ, KVROUTERD_CONNECTOR=json.dumps(options)):
+            # A copy, because changing the real one can crash a gRPC thread that is reading it.
+            with mock.patch.object(os, "environ", os.environ | {"KVROUTERD_CONNECTOR": json.dumps(options)}):
                 worker = connector.KvrouterdWorker(
                     copy.copy(self.arguments) if UTILS.rank else self.arguments
                 )
