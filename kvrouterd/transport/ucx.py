@@ -18,18 +18,23 @@ from xxhash import xxh3_64_digest
 
 from kvrouterd.errors import StartupError
 from kvrouterd.transport.rdma import rdma_ports
+from kvrouterd.transport.sockets import cut_sockets
 from kvrouterd_client._wire import Bytes
 
 _DEFAULT_ENVIRONMENT = {
     # UCX's own segment sizes cost most of TCP's throughput.
     "UCX_TCP_TX_SEG_SIZE": "256K",
     "UCX_TCP_RX_SEG_SIZE": "256K",
+    # Otherwise a peer that drops packets would block the event loop in connect().
+    "UCX_TCP_CONN_NB": "y",
     # UCXX sets variables for CUDA, which UCX would warn of on every machine without a GPU.
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "UCX_LOG_FILE": "stderr",
 }
 # Progress calls before the event loop gets a turn.
 _PROGRESS_STEPS = 16
+# Enough for UCX to read all that a socket can hold, and so reach its end.
+_DRAIN_STEPS = 1024
 _DIGEST_BYTES = 8
 # A retired worker outlasts its links by this long, since a link that is being set up may have its address.
 _RETIREMENT_S = 2.5
@@ -109,7 +114,7 @@ class Transport:
         return self._fresh(name)
 
     def _fresh(self, direction: str) -> "Worker":
-        """A closed link to a live peer leaves sockets and messages, which go only with the worker."""
+        """A closed link may leave a connection or messages behind, which go only with the worker."""
         if (worker := self._current[direction]).is_tainted:
             self._retired = [each for each in self._retired if not each.is_destroyed]
             if len(self._retired) + len(self._current) < _MAX_WORKERS:
@@ -220,13 +225,19 @@ class Worker:
         self._batches.append(batch)
         self.schedule()
 
-    def endpoint_closed(self, endpoint: "Endpoint", native: Any, was_alive: bool) -> None:
+    def close_endpoint(self, endpoint: "Endpoint", native: Any) -> None:
+        if native.alive and cut_sockets(self._worker.epoll_file_descriptor, native.handle):
+            for _ in range(_DRAIN_STEPS):
+                self._worker.progress_once()
+                if not native.alive:
+                    break
+        self.is_tainted |= native.alive or self._has_unclaimed_message(discard=False)
+        native.close_blocking()
         self._closing[endpoint] = native
         # An endpoint that fails hands its requests to the worker, which cancels them only when told to.
         self._worker.cancel_inflight_requests()
         self.schedule()
         self._endpoints -= 1
-        self.is_tainted |= was_alive
         if self._is_retired:
             self.retire()
 
@@ -242,11 +253,14 @@ class Worker:
             self._worker.cancel_inflight_requests()
             self.close()
             # UCXX would receive each unexpected message, and block for as long as its sender is frozen.
-            probe, details = _ucp().ucp_tag_probe_nb, ctypes.create_string_buffer(64)
-            probe.restype, any_tag = ctypes.c_void_p, ctypes.c_uint64(0)
-            while probe(ctypes.c_void_p(self._worker.handle), any_tag, any_tag, 1, details):
+            while self._has_unclaimed_message(discard=True):
                 pass
             self._worker = self._scheduled = None
+
+    def _has_unclaimed_message(self, discard: bool) -> bool:
+        probe, details = _ucp().ucp_tag_probe_nb, ctypes.create_string_buffer(64)
+        probe.restype, any_tag = ctypes.c_void_p, ctypes.c_uint64(0)
+        return bool(probe(ctypes.c_void_p(self._worker.handle), any_tag, any_tag, int(discard), details))
 
     def schedule(self) -> None:
         if self._scheduled is None:
@@ -320,9 +334,8 @@ class Endpoint:
     def close(self) -> None:
         """Ends every message in flight. Their completions still say when the buffers are free."""
         if not self._closed:
-            self._closed, was_alive = True, self._endpoint.alive
-            self._endpoint.close_blocking()
-            self._worker.endpoint_closed(self, self._endpoint, was_alive)
+            self._closed = True
+            self._worker.close_endpoint(self, self._endpoint)
             self._endpoint = _CLOSED  # The real one would keep its worker.
 
     def _post(

@@ -1,5 +1,6 @@
 """Long pauses, many restarts, churn, and links that are slow or cut: `make test-slow`."""
 
+import asyncio
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
@@ -10,11 +11,13 @@ import pytest
 
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd.errors import StartupError
+from kvrouterd.transport.ucx import Transport
 from kvrouterd_client import Client
 from tests.chaos.fleet import descriptors, private_mib
 from tests.conftest import check_clean
 from tests.faults.network import HostedDaemon, Network, isolated
 from tests.support import MIB, Engine, claimed, eventually, frozen, kill, moved, restart, summary
+from tests.transport.test_ucx import post
 
 pytestmark = pytest.mark.slow
 PAGES = 512
@@ -208,3 +211,25 @@ def test_a_failing_peer_is_avoided_until_it_recovers():
         mend()
         sent = moved(fleet.owner, "source_write")
         eventually(lambda: load() or moved(fleet.owner, "source_write") > sent, 60)
+
+
+@isolated
+def test_a_link_to_a_peer_that_drops_packets_does_not_block_the_node():
+    async def scenario():
+        ends = []
+        for host in network.hosts:
+            with host.entered():
+                ends.append(SimpleNamespace(host=host, transport=Transport(loopback_only=False)))
+        mend, page = network.impair(ends[:1], ends[1:], loss=1), np.ones(MIB, np.uint8)
+        with ends[0].host.entered():
+            # It would not return before the mending.
+            owner = ends[0].transport.sender.connect(ends[1].transport.receiver.address)
+        mend()
+        with ends[1].host.entered():
+            reader = ends[1].transport.receiver.connect(ends[0].transport.sender.address)
+        landed = np.zeros_like(page)
+        await asyncio.gather(post(owner.send, [page], 1), post(reader.receive, [landed], 1))
+        assert landed.all()
+
+    with Network(2) as network:
+        asyncio.run(asyncio.wait_for(scenario(), 20))

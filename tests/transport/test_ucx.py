@@ -1,5 +1,8 @@
 import asyncio
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,7 +60,8 @@ def test_links_that_are_closed_midway_leave_no_sockets(monkeypatch):
 
     async def scenario(transport):
         def open_files():
-            return len(os.listdir("/proc/self/fd"))
+            """But for the keepalive timer that a worker starts at its first link."""
+            return sum("timerfd" not in os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
 
         before, page = open_files(), np.zeros(1 << 20, np.uint8)
         for turns in range(24):
@@ -74,3 +78,31 @@ def test_links_that_are_closed_midway_leave_no_sockets(monkeypatch):
             await asyncio.sleep(0.01)
 
     with_transport(scenario)
+
+
+async def close_both_ends_with_bytes_unsent(transport):
+    sender, receiver = transport.sender, transport.receiver
+    owner, reader = sender.connect(receiver.address), receiver.connect(sender.address)
+    page = np.zeros(64 << 10, np.uint8)
+    for source, target in ((owner, reader), (reader, owner)):
+        await asyncio.gather(post(source.send, [page], 1), post(target.receive, [page.copy()], 1))
+    # Nothing is awaited from here on, so each end works only when told to, as across a partition.
+    sending = post(owner.send, [page] * 1000, 2)
+    owner.close()
+    for _ in range(1000):
+        receiver._worker.progress_once()
+    reader.close()
+    assert "UCX" in await sending
+    await post(sender.connect(receiver.address).send, [page], 1)
+
+
+def test_closing_both_ends_with_bytes_unsent_touches_no_freed_memory():
+    """In a process whose allocator spoils what is freed, so that a use of it is a crash."""
+    spoil = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.perturb=165"}
+    assert (
+        subprocess.run([sys.executable, "-m", __name__], env=os.environ | spoil, timeout=60).returncode == 0
+    )
+
+
+if __name__ == "__main__":
+    with_transport(close_both_ends_with_bytes_unsent)
