@@ -75,7 +75,7 @@ class Kvrouterd:
         return keys.tobytes()
 
     def match(self, query):
-        return self.index.match(np.frombuffer(query, np.uint64))
+        return self.index.match(np.frombuffer(query, np.uint64))[0]
 
     def lengths(self, answer):
         return {node: self._leading_ones(pages) for node, pages in answer.items()}

@@ -19,6 +19,7 @@ from kvrouterd.cli.cluster import Cluster
 from kvrouterd.cli.control import call_node
 from kvrouterd.cli.options import credential_options, examples, json_option
 from kvrouterd.serving.address import Address
+from kvrouterd.serving.hints import write_hint
 from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
 from kvrouterd_client import Client, Result, page_hashes
 from kvrouterd_client._client import DEFAULT_STATE_DIR, SOCKET_NAME
@@ -211,8 +212,7 @@ class _Run:
         return statistics.median(times)
 
     def _hint(self, source: str, pages: int | None = None) -> str:
-        blocks = [int.from_bytes(each[-8:], "big") for each in self._hashes[:pages]]
-        return json.dumps({"source_control_endpoint": source, "block_hashes": blocks})
+        return write_hint(source, self._hashes[:pages])
 
     def _clear(self, node: str) -> None:
         call_node(node, "Clear", control_pb2.ClearRequest(model=self._model, this_node_only=True), 10)

@@ -1,7 +1,6 @@
 """Control calls that act on other nodes."""
 
 import asyncio
-import json
 import random
 import time
 from collections import defaultdict
@@ -11,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from kvrouterd.node.context import NodeContext
+from kvrouterd.node.journal import ANNOUNCEMENT_S
 from kvrouterd.node.locator import Locator
 from kvrouterd.node.routers import Routers
 from kvrouterd.serving.address import Address
+from kvrouterd.serving.hints import write_hint
 from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel, read
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.table import State
@@ -30,8 +31,6 @@ from kvrouterd_client._wire import Flags, join_hashes
 
 # For a call that moves no pages.
 _ANSWER_S = 2.0
-# For the router to hear of pages that a peer has just taken.
-_ANNOUNCEMENT_S = 0.25
 _CONCURRENT_CALLS = 64
 _ASKED_FOR_SHELVES = 16
 _DRAIN_BYTES, _DRAIN_PAGES = 256 << 20, 8192
@@ -165,7 +164,7 @@ class Fleet:
         for peer, shelf, hashes in reversed(handed):
             if peer in peers and seconds_until(deadline_s):
                 await self._hand(peer, [shelf], hashes, self.address, seconds_until(deadline_s) / 2)
-        await asyncio.sleep(_ANNOUNCEMENT_S)
+        await asyncio.sleep(ANNOUNCEMENT_S)
         for shelf, hashes in batches:
             outcome.pages += int((await self._elsewhere(shelf, hashes, _ANSWER_S)).sum())
         if outcome.pages < (chosen := sum(len(hashes) for _, hashes in batches)):
@@ -209,8 +208,7 @@ class Fleet:
         )
         # The router may not have heard of the newest pages yet.
         if source and len(shelves) == 1 and len(hashes) <= _DRAIN_PAGES:
-            blocks = [int.from_bytes(each[-8:], "big") for each in hashes]
-            pages.hint_json = json.dumps({"source_control_endpoint": source, "block_hashes": blocks})
+            pages.hint_json = write_hint(source, hashes)
         answer = await self._call(peer, "Prefetch", control_pb2.PrefetchRequest(pages=pages), wait_s)
         return int(answer.outcome.pages) if answer else None
 

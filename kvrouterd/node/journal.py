@@ -12,6 +12,8 @@ from kvrouterd_client._wire import pack
 
 MAX_PENDING_PAGES = 1 << 20
 REPORT_PAGES = 8192
+# Long enough for the routers to hear of any node's change.
+ANNOUNCEMENT_S = 0.25
 
 
 class Journal:

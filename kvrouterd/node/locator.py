@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvrouterd.node.hints import parse_hint
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.owners import Owner
 from kvrouterd.node.query_stream import QueryStream
 from kvrouterd.node.recent import RecentOwners
 from kvrouterd.node.routers import Routers
 from kvrouterd.serving.address import Address
+from kvrouterd.serving.hints import parse_hint
 from kvrouterd.serving.locality import distance
 from kvrouterd.serving.streams import (
     StreamError,

@@ -6,10 +6,10 @@ from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvrouterd.node import hints
 from kvrouterd.node.holds import Holds
 from kvrouterd.node.pins import Pins
 from kvrouterd.pools.disk import DiskPool
+from kvrouterd.serving import hints
 from kvrouterd.serving.daemon import LATENCY_BUCKETS_S, new_registry
 from kvrouterd.store.budgets import Region
 from kvrouterd.store.shelf import Shelf

@@ -3,12 +3,11 @@
 import asyncio
 
 from kvrouterd.node.fetcher import Fetcher
+from kvrouterd.node.journal import ANNOUNCEMENT_S
 from kvrouterd.node.locator import Locator
 from kvrouterd_client._identity import ShelfSpec
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._wire import MAX_TIMEOUT_S
-
-_ANNOUNCEMENT_S = 0.1
 
 
 async def tell_owners(
@@ -16,7 +15,7 @@ async def tell_owners(
 ) -> engine_pb2.End:
     found = held_here
     # A withdrawal may come before the router has heard of the offer, so it looks twice.
-    for delay_s in (0,) if settlement.takers or settlement.offer_ids else (0, _ANNOUNCEMENT_S):
+    for delay_s in (0,) if settlement.takers or settlement.offer_ids else (0, ANNOUNCEMENT_S):
         await asyncio.sleep(delay_s)
         located = await locator.locate(spec, [settlement.name], MAX_TIMEOUT_S)
         for owner in located.owners:

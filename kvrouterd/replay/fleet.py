@@ -83,7 +83,7 @@ class Fleet:
 
     def serve(self, request: Request) -> None:
         hashes, nodes = request.hashes, self._nodes
-        matches = self._index.match(_SPEC.router_keys(hashes)) if self._index else {}
+        matches = self._index.match(_SPEC.router_keys(hashes))[0] if self._index else {}
         number = self._served % len(nodes)
         if self._scorer:
             held = {nodes[holder].member: (0, pages, pages, 0) for holder, pages in matches.items()}

@@ -35,7 +35,7 @@ class Directory(Protocol):
 
     async def roster(self) -> Roster: ...
 
-    async def match(self, keys: Digests) -> Matches:
+    async def match(self, *queries: Digests) -> list[Matches]:
         """It may name holders that are no longer on the roster."""
 
 
@@ -97,8 +97,8 @@ class MemoryDirectory:
     async def roster(self) -> Roster:
         return self._roster
 
-    async def match(self, keys: Digests) -> Matches:
-        return self.index.match(keys)
+    async def match(self, *queries: Digests) -> list[Matches]:
+        return self.index.match(*queries)
 
     async def _sweep(self) -> None:
         while self.index.sweep():

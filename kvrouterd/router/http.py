@@ -21,10 +21,11 @@ def routes(queries: Queries) -> list[web.RouteDef]:
     ]
 
 
-def _handler(ask: Callable[[router_pb2.Prompt], Awaitable[Any]], convert: Callable[[Any], Any]) -> Any:
+def _handler(ask: Callable[[list[router_pb2.Prompt]], Awaitable[Any]], convert: Callable[[Any], Any]) -> Any:
     async def handle(request: web.Request) -> web.Response:
         try:
-            return web.json_response(asdict(convert(await ask(_prompt(await request.json())))))
+            (answer,) = await ask([_prompt(await request.json())])
+            return web.json_response(asdict(convert(answer)))
         except (ValueError, RecursionError, LookupError) as error:
             return web.json_response({"error": str(error)}, status=400)
         except DirectoryUnavailableError as error:

@@ -1,17 +1,21 @@
 """Router keys, and who holds each. No I/O and no clock."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import accumulate
 
 import numpy as np
 
 from kvrouterd.router.table import Table, Values
-from kvrouterd_client._wire import Digests, runs
+from kvrouterd_client._wire import Digests
 
 # For each holder, bit i is set if it has page i of the query.
 Matches = dict[int, int]
+# Keys, and the holder bits that they gain and lose.
+_Change = tuple[Digests, int, int]
 
-_BATCH_KEYS = 1024
+_BATCH_KEYS = 2048
 _SWEEP_SETS = 2048
 _SWEEP_BUCKETS = 512
 _ONE = np.uint64(1)
@@ -35,9 +39,8 @@ class Index:
         # A dropped holder stops being live at once, and its number is taken until it has been swept.
         self._live_bits = self._taken_bits = 0
         self._sweep: Iterator[None] | None = None
-        # Keys, and the holder bits that they gain and lose. No key is queued twice.
-        self._queue: list[tuple[Digests, int, int]] = []
-        self._queued_keys: set[int] = set()
+        self._queue: list[_Change] = []
+        self._queued_keys = 0
 
     @property
     def pages(self) -> int:
@@ -60,21 +63,18 @@ class Index:
     def remove(self, holder: int, keys: Digests) -> None:
         self._enqueue(keys, 0, 1 << holder)
 
-    def match(self, keys: Digests) -> Matches:
+    def match(self, *queries: Digests) -> list[Matches]:
+        """Answers several queries with one pass over the table."""
         self._flush()
-        sets = self._table.find(np.maximum(keys, _ONE))[0]
-        pages_by_bits: dict[int, int] = {}
-        for start, end in runs(sets, 0):
-            bits = self._holder_bits[sets[start]] & self._live_bits
-            pages_by_bits[bits] = pages_by_bits.get(bits, 0) | ((1 << end) - (1 << start))
-        matches: Matches = {}
-        for bits, pages in pages_by_bits.items():
-            if matches:
-                for holder in set_bits(bits):
-                    matches[holder] = matches.get(holder, 0) | pages
-            else:
-                matches = dict.fromkeys(set_bits(bits), pages)
-        return matches
+        keys = queries[0] if len(queries) == 1 else np.concatenate(queries)
+        answers = []
+        for stretches in _stretches(self._table.find(np.maximum(keys, _ONE))[0], map(len, queries)):
+            pages_by_bits: dict[int, int] = {}
+            for number, start, end in stretches:
+                bits = self._holder_bits[number] & self._live_bits
+                pages_by_bits[bits] = pages_by_bits.get(bits, 0) | ((1 << end) - (1 << start))
+            answers.append(_by_holder(pages_by_bits))
+        return answers
 
     def sweep(self) -> bool:
         """Spends a few milliseconds on freeing what dropped holders held. Returns whether work is left."""
@@ -86,41 +86,46 @@ class Index:
         return self._sweep is not None or self._taken_bits != self._live_bits
 
     def _enqueue(self, keys: Digests, added_bits: int, removed_bits: int) -> None:
-        # Key 0 marks an empty slot, so it counts as key 1. Like any collision, that can only cost a miss.
-        keys, queued = np.maximum(keys, _ONE), len(self._queued_keys)
-        self._queued_keys.update(keys.tolist())
-        if len(self._queued_keys) < queued + len(keys):
-            self._flush()
-            self._queued_keys.update(keys.tolist())
-            if len(self._queued_keys) < len(keys):
-                keys = np.unique(keys)
         if len(keys):
             self._queue.append((keys, added_bits, removed_bits))
-        if len(self._queued_keys) >= _BATCH_KEYS:
-            self._flush()
+            self._queued_keys += len(keys)
+            if self._queued_keys >= _BATCH_KEYS:
+                self._flush()
 
     def _flush(self) -> None:
-        changes, self._queue = self._queue, []
-        self._queued_keys.clear()
-        if not changes:
-            return
-        keys = np.concatenate([change[0] for change in changes])
+        if changes := self._queue:
+            self._queue, self._queued_keys = [], 0
+            self._apply(changes)
+
+    def _apply(self, changes: list[_Change]) -> None:
+        # Key 0 marks an empty slot, so it counts as key 1. Like any collision, that can only cost a miss.
+        keys = np.maximum(np.concatenate([change[0] for change in changes]), _ONE)
+        ordered = np.sort(keys)
+        # The table takes no key twice in a call.
+        if not len(repeats := (ordered[1:] == ordered[:-1]).nonzero()[0]):
+            self._apply_distinct(changes, keys)
+        elif len(changes) == 1:
+            keys = np.delete(ordered, repeats)
+            self._apply_distinct([(keys, *changes[0][1:])], keys)
+        else:
+            ends = list(accumulate(len(change[0]) for change in changes))
+            cut = max(1, bisect_right(ends, _early_repeat(keys)))
+            self._apply(changes[:cut])
+            self._apply(changes[cut:])
+
+    def _apply_distinct(self, changes: list[_Change], keys: Digests) -> None:
         old, places = self._table.find(keys)
-        new: Values = np.empty_like(old)
-        # Each stretch of keys that is within one change, and had one set, gets one set.
-        cuts, start = iter([*((old[1:] != old[:-1]).nonzero()[0] + 1).tolist(), len(keys)]), 0
-        cut = 0
-        for changed, added_bits, removed_bits in changes:
-            change_end = start + len(changed)
-            while start < change_end:
-                cut = cut if cut > start else next(cuts)
-                end, old_set = min(cut, change_end), old.item(start)
+        sets, lengths = [], []
+        for (_, added_bits, removed_bits), stretches in zip(
+            changes, _stretches(old, (len(change[0]) for change in changes)), strict=True
+        ):
+            for old_set, start, end in stretches:
                 bits = (self._holder_bits[old_set] | added_bits) & ~removed_bits & self._live_bits
-                new[start:end] = new_set = self._set_of(bits)
+                sets.append(new_set := self._set_of(bits))
+                lengths.append(end - start)
                 self._count(new_set, end - start)
                 self._count(old_set, start - end)
-                start = end
-        self._table.put(keys, old, places, new)
+        self._table.put(keys, old, places, np.array(sets, np.uint32).repeat(lengths))
 
     def _set_of(self, bits: int) -> int:
         if bits not in self._set_by_bits:
@@ -169,6 +174,38 @@ class Index:
             self._enqueue(keys[doomed[np.argsort(sets[doomed])]], 0, 0)
             self._flush()
             yield
+
+
+def _stretches(sets: Values, lengths: Iterable[int]) -> Iterator[list[tuple[int, int, int]]]:
+    """Cuts `sets` into parts of those lengths, and each part into runs: (set, start in the part, end)."""
+    cuts = iter([*((sets[1:] != sets[:-1]).nonzero()[0] + 1).tolist(), len(sets)])
+    start = cut = 0
+    for length in lengths:
+        first, last, found = start, start + length, []
+        while start < last:
+            cut = cut if cut > start else next(cuts)
+            end = cut if cut < last else last
+            found.append((sets.item(start), start - first, end - first))
+            start = end
+        yield found
+
+
+def _by_holder(pages_by_bits: dict[int, int]) -> Matches:
+    matches: Matches = {}
+    for bits, pages in pages_by_bits.items():
+        if matches:
+            for holder in set_bits(bits):
+                matches[holder] = matches.get(holder, 0) | pages
+        else:
+            matches = dict.fromkeys(set_bits(bits), pages)
+    return matches
+
+
+def _early_repeat(keys: Digests) -> int:
+    """The place of a key that also comes before it."""
+    order = keys.argsort()
+    ordered = keys.take(order)
+    return int(np.maximum(order[1:], order[:-1])[ordered[1:] == ordered[:-1]].min())
 
 
 @lru_cache(maxsize=4096)

@@ -15,7 +15,7 @@ import struct
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -191,8 +191,8 @@ class RedisDirectory:
                 )
         return self._roster
 
-    async def match(self, keys: Digests) -> Matches:
-        parts = list(_partitioned(keys))
+    async def match(self, *queries: Digests) -> list[Matches]:
+        parts = list(_partitioned(keys := np.concatenate(queries)))
         answers = await self._run(
             [(_MATCH, _partition_key(partition), [packed]) for partition, _, packed in parts]
         )
@@ -200,14 +200,8 @@ class RedisDirectory:
         for (_, positions, _), answer in zip(parts, answers, strict=True):
             for position, holders in zip(positions, answer, strict=True):
                 by_page[position] = holders
-        matches: Matches = {}
-        start = 0
-        for holders, run in groupby(by_page):
-            end = start + len(list(run))
-            for (holder,) in struct.iter_unpack("<Q", holders):
-                matches[holder] = matches.get(holder, 0) | ((1 << end) - (1 << start))
-            start = end
-        return matches
+        pages = iter(by_page)
+        return [_by_holder(islice(pages, len(query))) for query in queries]
 
     async def sweep_when_due(self) -> None:
         while True:
@@ -338,6 +332,17 @@ def _translated_errors() -> Iterator[None]:
         yield
     except (RedisError, RedisClusterException, OSError) as error:
         raise DirectoryUnavailableError(f"the index's server: {str(error)[-200:]}") from None
+
+
+def _by_holder(holders_by_page: Iterator[bytes]) -> Matches:
+    matches: Matches = {}
+    start = 0
+    for holders, run in groupby(holders_by_page):
+        end = start + len(list(run))
+        for (holder,) in struct.iter_unpack("<Q", holders):
+            matches[holder] = matches.get(holder, 0) | ((1 << end) - (1 << start))
+        start = end
+    return matches
 
 
 def _partition_key(partition: int) -> str:

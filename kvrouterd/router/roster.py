@@ -68,6 +68,11 @@ class Roster:
     def __contains__(self, member: Member) -> bool:
         return self.members.get(member.address) is member
 
+    def serving(self, model: str) -> list[Member]:
+        """The nodes whose engine may serve a model: those that gave its address, if any did."""
+        able = [member for member in self.members.values() if member.node.engine_model in ("", model)]
+        return [member for member in able if member.node.engine_url] or able
+
     def add_holder(self, member: Member, kind: tuple[Shard, int], holder: int) -> None:
         member.holders[kind] = holder
         self.holders[holder] = Holder(member, *kind)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
 
@@ -21,8 +21,8 @@ from kvrouterd_client._proto import router_pb2
 log = logging.getLogger(__name__)
 
 _HEARTBEATS_PER_EXPIRY = 4
-# A large batch lets other streams in after this many answers.
-_ANSWERS_PER_TURN = 16
+# A large batch lets other streams in after this many answers, or queries of this size.
+_ANSWERS_PER_TURN, _BYTES_PER_TURN = 16, 256 << 10
 
 
 class RouterService:
@@ -96,12 +96,14 @@ class RouterService:
         async def answer() -> None:
             async for request in messages(context):
                 response = response_type(warming_up=not self.ready.is_set())
-                for number, query in enumerate(request.queries, 1):
-                    started_s = time.perf_counter()
-                    response.answers.append(await ask(query))
-                    self._seconds[call].observe(time.perf_counter() - started_s)
-                    if not number % _ANSWERS_PER_TURN:
+                for number, batch in enumerate(_batches(request.queries)):
+                    if number:
                         await asyncio.sleep(0)
+                    started_s = time.perf_counter()
+                    response.answers.extend(await ask(batch))
+                    seconds = time.perf_counter() - started_s
+                    for _ in batch:
+                        self._seconds[call].observe(seconds)
                 await context.write(response)
 
         try:
@@ -155,3 +157,15 @@ class RouterService:
         except TimeoutError:
             self._resets["silent"].inc()
             raise StreamError(f"silent for {self._node_expiry_s:g} s") from None
+
+
+def _batches(queries: Iterable[Any]) -> Iterator[list[Any]]:
+    batch, size_bytes = [], 0
+    for query in queries:
+        batch.append(query)
+        size_bytes += query.ByteSize()
+        if len(batch) == _ANSWERS_PER_TURN or size_bytes >= _BYTES_PER_TURN:
+            yield batch
+            batch, size_bytes = [], 0
+    if batch:
+        yield batch

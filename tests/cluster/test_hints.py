@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrouterd.cli.cluster import free_address
-from kvrouterd.node.hints import parse_hint
+from kvrouterd.serving.hints import parse_hint
 from kvrouterd_client import RouterClient
 from tests.support import MIB, Engine, eventually, new_hashes, summary
 

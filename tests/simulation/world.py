@@ -169,7 +169,7 @@ class Router:
         """What it would answer: by address, the run and its holdings."""
         roster = await self.directory.roster()
         picture = {address: (member.node.incarnation, set()) for address, member in roster.members.items()}
-        for number, pages in (await self.directory.match(KEYS)).items():
+        for number, pages in (await self.directory.match(KEYS))[0].items():
             holder = roster.holders[number]
             keys = (key for page, key in enumerate(KEYS.tolist()) if pages >> page & 1)
             picture[holder.member.address][1].update((holder.shard, holder.tier, key) for key in keys)

@@ -1,6 +1,8 @@
-"""Reads a `kv.fetch` hint in Dynamo's format. It comes from a request, so nothing in it is trusted."""
+"""`kv.fetch` hints in Dynamo's format. One that is read came with a request, so nothing in it is trusted."""
 
 import json
+import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,16 @@ class Hint:
     source: Address
     # Which pages of the request the source is said to hold.
     pages: Flags
+
+
+def write_hint(source: str, hashes: Iterable[bytes]) -> str:
+    """Its block hashes are the low 64 bits, as in vLLM's events."""
+    payload = {
+        "source_control_endpoint": f"tcp://{source}",
+        "block_hashes": [int.from_bytes(page_hash[-8:], "big") for page_hash in hashes],
+    }
+    action = {"action_id": "fetch", "action_type": "kv.fetch", "action_version": "1.0", "payload": payload}
+    return json.dumps({"protocol_version": "0.1", "message_id": uuid.uuid4().hex, "actions": [action]})
 
 
 def parse_hint(text: str, hashes: list[bytes]) -> Hint:
