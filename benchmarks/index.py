@@ -58,9 +58,9 @@ class Workload:
 
 class Kvrouterd:
     def __init__(self, nodes):
-        from kvrouterd.router.index import Index, leading_ones
+        from kvrouterd.router.index import Index, by_holder, leading_ones
 
-        self.index, self._leading_ones = Index(), leading_ones
+        self.index, self._by_holder, self._leading_ones = Index(), by_holder, leading_ones
         for _ in range(nodes):
             self.index.add_holder()
         self.drop, self.sweep = self.index.drop_holder, self.index.sweep
@@ -75,7 +75,7 @@ class Kvrouterd:
         return keys.tobytes()
 
     def match(self, query):
-        return self.index.match(np.frombuffer(query, np.uint64))[0]
+        return self._by_holder(self.index.match(np.frombuffer(query, np.uint64), [len(query) // 8])[0])
 
     def lengths(self, answer):
         return {node: self._leading_ones(pages) for node, pages in answer.items()}

@@ -12,11 +12,22 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from kvrouterd_client._proto import common_pb2, engine_pb2
-from kvrouterd_client._wire import MAX_BANDS, MAX_IDENTITY_BYTES, MAX_SHARDS, Digests, Flags
+from kvrouterd_client._wire import (
+    MAX_BANDS,
+    MAX_HASH_BYTES,
+    MAX_IDENTITY_BYTES,
+    MAX_SHARDS,
+    Bytes,
+    Digests,
+    Flags,
+)
 
 # Engines publish only 64 bits of each block hash. A namespace with this field holds such hashes.
 EVENT_HASH_FIELD = "events of"
 EVENT_HASH_PARTS = {"vllm": slice(-8, None), "sglang": slice(8)}
+_MIXING_FACTORS = np.uint64(0xFF51AFD7ED558CCD), np.uint64(0xC4CEB9FE1A85EC53)
+_HALF_WORD = np.uint64(33)
+_PADDED_HASH = np.dtype(f"S{MAX_HASH_BYTES}")
 
 
 class Shard(NamedTuple):
@@ -83,11 +94,12 @@ class ShelfSpec:
         return (0, *accumulate(self.band_bytes))
 
     def router_keys(self, hashes: Sequence[bytes]) -> Digests:
-        return router_keys(hashes, self.namespace)
+        return router_keys(padded(hashes), self.namespace)
 
     def page_keys(self, hashes: Sequence[bytes]) -> Digests:
         """64 bits for each page, which differ between shelves."""
-        return _digest_each(hashes, self.id)
+        seeds = repeat(int.from_bytes(self.id[:8], "little"))
+        return np.fromiter(map(xxh3_64_intdigest, hashes, seeds), np.uint64, len(hashes))
 
     def checksum_masks(self, hashes: Sequence[bytes]) -> Digests:
         """A checksum is its band's digest XOR this, so that intact bytes of another page fail too."""
@@ -122,13 +134,21 @@ def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     )
 
 
-def router_keys(hashes: Sequence[bytes], namespace: bytes) -> Digests:
-    return _digest_each(hashes, namespace)
+def router_keys(hashes: Bytes, namespace: bytes) -> Digests:
+    """`hashes` has a row for each page. router.proto defines the keys, so that they can be made in bulk."""
+    if hashes.shape[1] < MAX_HASH_BYTES:
+        hashes = np.hstack([hashes, np.zeros((len(hashes), MAX_HASH_BYTES - hashes.shape[1]), np.uint8)])
+    words = np.bitwise_xor(hashes.view("<u8").T, np.frombuffer(namespace, "<u8")[:, None], order="C")
+    for factor in _MIXING_FACTORS:
+        words ^= words >> _HALF_WORD
+        words *= factor
+    words ^= words >> _HALF_WORD
+    keys: Digests = np.add.reduce(words)
+    return keys
 
 
-def _digest_each(hashes: Sequence[bytes], seed: bytes) -> Digests:
-    seeds = repeat(int.from_bytes(seed[:8], "little"))
-    return np.fromiter(map(xxh3_64_intdigest, hashes, seeds), np.uint64, len(hashes))
+def padded(hashes: Sequence[bytes]) -> Bytes:
+    return np.array(hashes, _PADDED_HASH).view(np.uint8).reshape(-1, MAX_HASH_BYTES)
 
 
 def whole_pages(present: Mapping[Shard, Flags], own: Shard) -> dict[int, Flags]:

@@ -1,7 +1,6 @@
 """The protocol's version, limits and packed encodings, shared by the client and the daemons."""
 
 import os
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -44,6 +43,8 @@ Integers: TypeAlias = NDArray[np.int64]
 Digests: TypeAlias = NDArray[np.uint64]
 Flags: TypeAlias = NDArray[np.bool_]
 Bytes: TypeAlias = NDArray[np.uint8]
+
+_HASH_TYPES = {length: np.dtype(f"V{length}") for length in range(MIN_HASH_BYTES, MAX_HASH_BYTES + 1)}
 
 
 def unix_target(path: Path) -> str:
@@ -92,13 +93,18 @@ def join_hashes(hashes: Sequence[bytes]) -> common_pb2.PageHashes:
     return common_pb2.PageHashes(hash_bytes=hash_bytes, joined=b"".join(hashes))
 
 
-def split_hashes(message: common_pb2.PageHashes) -> list[bytes]:
-    length, joined = message.hash_bytes, message.joined
+def count_hashes(joined: bytes, length: int) -> int:
     _check_hash_length(length)
     if len(joined) % length:
         raise ValueError(f"{len(joined)} bytes are not a whole number of {length}-byte page hashes")
     _check_page_count(len(joined) // length)
-    hashes = [page_hash for (page_hash,) in struct.iter_unpack(f"{length}s", joined)]
+    return len(joined) // length
+
+
+def split_hashes(message: common_pb2.PageHashes) -> list[bytes]:
+    length, joined = message.hash_bytes, message.joined
+    count_hashes(joined, length)
+    hashes: list[bytes] = np.frombuffer(joined, _HASH_TYPES[length]).tolist()
     _check_distinct(hashes)
     return hashes
 

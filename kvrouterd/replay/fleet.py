@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from kvrouterd.replay.trace import Request
-from kvrouterd.router.index import Index, leading_ones
+from kvrouterd.router.index import Index, by_holder, leading_ones
 from kvrouterd.router.roster import Member
 from kvrouterd.router.scoring import Scorer, Weights
 from kvrouterd.store.budgets import Region
@@ -83,7 +83,9 @@ class Fleet:
 
     def serve(self, request: Request) -> None:
         hashes, nodes = request.hashes, self._nodes
-        matches = self._index.match(_SPEC.router_keys(hashes))[0] if self._index else {}
+        matches = (
+            by_holder(self._index.match(_SPEC.router_keys(hashes), [len(hashes)])[0]) if self._index else {}
+        )
         number = self._served % len(nodes)
         if self._scorer:
             held = {nodes[holder].member: (0, pages, pages, 0) for holder, pages in matches.items()}

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import secrets
+from collections.abc import Iterable
 from typing import Protocol
 
 from kvrouterd.router.index import Index, Matches
@@ -35,8 +36,8 @@ class Directory(Protocol):
 
     async def roster(self) -> Roster: ...
 
-    async def match(self, *queries: Digests) -> list[Matches]:
-        """It may name holders that are no longer on the roster."""
+    async def match(self, keys: Digests, lengths: Iterable[int]) -> list[Matches]:
+        """Answers the queries of those lengths that `keys` is made of. It may name holders that have left."""
 
 
 def note_report(roster: Roster, member: Member, report: router_pb2.InventoryRequest) -> None:
@@ -97,8 +98,8 @@ class MemoryDirectory:
     async def roster(self) -> Roster:
         return self._roster
 
-    async def match(self, *queries: Digests) -> list[Matches]:
-        return self.index.match(*queries)
+    async def match(self, keys: Digests, lengths: Iterable[int]) -> list[Matches]:
+        return self.index.match(keys, lengths)
 
     async def _sweep(self) -> None:
         while self.index.sweep():

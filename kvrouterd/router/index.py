@@ -10,8 +10,8 @@ import numpy as np
 from kvrouterd.router.table import Table, Values
 from kvrouterd_client._wire import Digests
 
-# For each holder, bit i is set if it has page i of the query.
-Matches = dict[int, int]
+# A query's pages by who holds them: bit i is set if exactly those holders have page i. No set is empty.
+Matches = dict[frozenset[int], int]
 # Keys, and the holder bits that they gain and lose.
 _Change = tuple[Digests, int, int]
 
@@ -63,17 +63,16 @@ class Index:
     def remove(self, holder: int, keys: Digests) -> None:
         self._enqueue(keys, 0, 1 << holder)
 
-    def match(self, *queries: Digests) -> list[Matches]:
-        """Answers several queries with one pass over the table."""
+    def match(self, keys: Digests, lengths: Iterable[int]) -> list[Matches]:
+        """Answers the queries of those lengths that `keys` is made of."""
         self._flush()
-        keys = queries[0] if len(queries) == 1 else np.concatenate(queries)
         answers = []
-        for stretches in _stretches(self._table.find(np.maximum(keys, _ONE))[0], map(len, queries)):
-            pages_by_bits: dict[int, int] = {}
+        for stretches in _stretches(self._table.find(np.maximum(keys, _ONE))[0], lengths):
+            matches: Matches = {}
             for number, start, end in stretches:
-                bits = self._holder_bits[number] & self._live_bits
-                pages_by_bits[bits] = pages_by_bits.get(bits, 0) | ((1 << end) - (1 << start))
-            answers.append(_by_holder(pages_by_bits))
+                if holders := _holders(self._holder_bits[number] & self._live_bits):
+                    matches[holders] = matches.get(holders, 0) | ((1 << end) - (1 << start))
+            answers.append(matches)
         return answers
 
     def sweep(self) -> bool:
@@ -190,15 +189,16 @@ def _stretches(sets: Values, lengths: Iterable[int]) -> Iterator[list[tuple[int,
         yield found
 
 
-def _by_holder(pages_by_bits: dict[int, int]) -> Matches:
-    matches: Matches = {}
-    for bits, pages in pages_by_bits.items():
-        if matches:
-            for holder in set_bits(bits):
-                matches[holder] = matches.get(holder, 0) | pages
+def by_holder(matches: Matches) -> dict[int, int]:
+    """Each holder's pages."""
+    found: dict[int, int] = {}
+    for holders, pages in matches.items():
+        if found:
+            for holder in holders:
+                found[holder] = found.get(holder, 0) | pages
         else:
-            matches = dict.fromkeys(set_bits(bits), pages)
-    return matches
+            found = dict.fromkeys(holders, pages)
+    return found
 
 
 def _early_repeat(keys: Digests) -> int:
@@ -208,19 +208,24 @@ def _early_repeat(keys: Digests) -> int:
     return int(np.maximum(order[1:], order[:-1])[ordered[1:] == ordered[:-1]].min())
 
 
-@lru_cache(maxsize=4096)
-def set_bits(bits: int) -> tuple[int, ...]:
+@lru_cache(maxsize=1024)
+def _holders(bits: int) -> frozenset[int]:
+    return frozenset(set_bits(bits))
+
+
+def set_bits(bits: int) -> list[int]:
+    """Ascending."""
     found = []
     while bits:
         found.append(bits.bit_length() - 1)
         bits ^= 1 << found[-1]
-    return tuple(found)
+    return found[::-1]
 
 
 def leading_ones(bits: int) -> int:
     return (~bits & (bits + 1)).bit_length() - 1
 
 
-def page_runs(pages: int) -> Iterable[int]:
+def page_runs(pages: int) -> list[int]:
     """The start and the end of each run of set bits, in turn."""
-    return reversed(set_bits.__wrapped__(pages ^ (pages << 1)))
+    return set_bits(pages ^ (pages << 1))

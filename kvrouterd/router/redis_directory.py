@@ -13,7 +13,7 @@ import logging
 import secrets
 import struct
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from itertools import groupby, islice
 from typing import Any
@@ -191,8 +191,8 @@ class RedisDirectory:
                 )
         return self._roster
 
-    async def match(self, *queries: Digests) -> list[Matches]:
-        parts = list(_partitioned(keys := np.concatenate(queries)))
+    async def match(self, keys: Digests, lengths: Iterable[int]) -> list[Matches]:
+        parts = list(_partitioned(keys))
         answers = await self._run(
             [(_MATCH, _partition_key(partition), [packed]) for partition, _, packed in parts]
         )
@@ -201,7 +201,7 @@ class RedisDirectory:
             for position, holders in zip(positions, answer, strict=True):
                 by_page[position] = holders
         pages = iter(by_page)
-        return [_by_holder(islice(pages, len(query))) for query in queries]
+        return [_matches(islice(pages, length)) for length in lengths]
 
     async def sweep_when_due(self) -> None:
         while True:
@@ -334,13 +334,13 @@ def _translated_errors() -> Iterator[None]:
         raise DirectoryUnavailableError(f"the index's server: {str(error)[-200:]}") from None
 
 
-def _by_holder(holders_by_page: Iterator[bytes]) -> Matches:
+def _matches(holders_by_page: Iterator[bytes]) -> Matches:
     matches: Matches = {}
     start = 0
-    for holders, run in groupby(holders_by_page):
+    for packed, run in groupby(holders_by_page):
         end = start + len(list(run))
-        for (holder,) in struct.iter_unpack("<Q", holders):
-            matches[holder] = matches.get(holder, 0) | ((1 << end) - (1 << start))
+        if holders := frozenset(unpack_digests(packed).tolist()):
+            matches[holders] = matches.get(holders, 0) | ((1 << end) - (1 << start))
         start = end
     return matches
 

@@ -1,8 +1,11 @@
 """The nodes that are reporting, and what their holders stand for. No I/O and no clock."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
+from functools import lru_cache, reduce
 from itertools import count
+from operator import or_
+from typing import NamedTuple
 
 from kvrouterd.serving.address import Address
 from kvrouterd_client._identity import Shard, check_identity, digest, family_of
@@ -40,6 +43,8 @@ class Member:
         # Copied, since a submessage keeps its whole request in memory.
         self.node = router_pb2.Node.FromString(self.node.SerializeToString())
         self.address: str = self.node.address
+        # A Prefix message that names only this node. Joined, such messages read as one.
+        self.in_prefix = router_pb2.Prefix(nodes=[self.address]).SerializeToString()
 
     def kind_of(self, change: router_pb2.Change) -> tuple[Shard, int]:
         kind = Shard.from_message(change.shard), change.tier
@@ -59,11 +64,26 @@ class Holder:
     last_located: tuple[int, bytes] = (0, b"")
 
 
+# A tier, a group, and the number of shards that the group is stored in.
+Kind = tuple[int, int, int]
+
+
+class Cohort(NamedTuple):
+    """Nodes that have the same shards of a page."""
+
+    members: Set[Member]
+    kind: Kind
+    rank_bits: int
+    # Whether every shard is on some node.
+    is_whole: bool
+
+
 class Roster:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
         self.holders: dict[int, Holder] = {}
         self._families: dict[bytes, dict[bytes, set[Member]]] = {}
+        self.cohorts = lru_cache(maxsize=1024)(self._cohorts)
 
     def __contains__(self, member: Member) -> bool:
         return self.members.get(member.address) is member
@@ -76,6 +96,7 @@ class Roster:
     def add_holder(self, member: Member, kind: tuple[Shard, int], holder: int) -> None:
         member.holders[kind] = holder
         self.holders[holder] = Holder(member, *kind)
+        self.cohorts.cache_clear()
 
     def add_namespace(self, member: Member, identity: dict[str, str]) -> None:
         check_identity(identity)
@@ -91,10 +112,26 @@ class Roster:
 
     def remove(self, member: Member) -> None:
         del self.members[member.address]
+        self.cohorts.cache_clear()
         for holder in member.holders.values():
             del self.holders[holder]
         for namespace in list(member.namespaces):
             self._forget(member, namespace)
+
+    def _cohorts(self, numbers: frozenset[int]) -> list[Cohort]:
+        """Sorts the holders of a page by what they have of it."""
+        ranks_by_kind: dict[Kind, dict[Member, int]] = {}
+        for holder in filter(None, map(self.holders.get, numbers)):
+            ranks = ranks_by_kind.setdefault((holder.tier, holder.shard.group, holder.shard.ranks), {})
+            ranks[holder.member] = ranks.get(holder.member, 0) | 1 << holder.shard.rank
+        cohorts = []
+        for kind, ranks in ranks_by_kind.items():
+            members_by_ranks: dict[int, set[Member]] = {}
+            for member, bits in ranks.items():
+                members_by_ranks.setdefault(bits, set()).add(member)
+            is_whole = reduce(or_, members_by_ranks).bit_count() == kind[2]
+            cohorts += [Cohort(members, kind, bits, is_whole) for bits, members in members_by_ranks.items()]
+        return cohorts
 
     def _forget(self, member: Member, namespace: bytes) -> None:
         family = family_of(member.namespaces.pop(namespace))

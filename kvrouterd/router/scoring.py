@@ -2,14 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import reduce
-from operator import and_
 from typing import NamedTuple
 
-from kvrouterd.router.index import Matches, leading_ones
-from kvrouterd.router.roster import Holder, Member, Roster
+from kvrouterd.router.holdings import NOTHING, Held
+from kvrouterd.router.index import leading_ones
+from kvrouterd.router.roster import Member
 from kvrouterd.serving.locality import distance
-from kvrouterd_client._proto import common_pb2
 
 
 @dataclass(frozen=True)
@@ -26,11 +24,6 @@ class Weights:
     """The worth of a page that is only on the node's disk."""
 
 
-# One node's pages of a prompt, as bits: in its engine, in any of its pools, in its memory, and on its GPUs.
-Held = tuple[int, int, int, int]
-_NOTHING = (0, 0, 0, 0)
-
-
 class Choice(NamedTuple):
     member: Member
     # Leading pages that it can get, of which `cached_pages` are there already.
@@ -38,41 +31,6 @@ class Choice(NamedTuple):
     cached_pages: int
     source: Member | None
     source_pages: int  # As bits.
-
-
-def held_by_node(roster: Roster, matches: Matches, into: dict[Member, Held]) -> None:
-    """Adds one namespace's matches. A page counts if any one of its groups is whole."""
-    holders, host_tier = roster.holders, common_pb2.TIER_HOST
-    sharded: dict[tuple[int, int, int], list[tuple[Holder, int]]] = {}
-    for number, pages in matches.items():
-        if holder := holders.get(number):
-            if holder.shard[2] > 1:
-                kind = holder.tier, holder.shard.group, holder.shard.ranks
-                sharded.setdefault(kind, []).append((holder, pages))
-            elif holder.member in into or holder.tier != host_tier:
-                _add(into, holder.member, holder.tier, pages)
-            else:
-                into[holder.member] = 0, pages, pages, 0
-    # Shards may live on different nodes: each must be somewhere, and a node must have all of its own.
-    for (tier, _, ranks), found in sharded.items():
-        by_rank, by_member = [0] * ranks, dict[Member, int]()
-        for holder, pages in found:
-            by_rank[holder.shard.rank] |= pages
-            by_member[holder.member] = by_member.get(holder.member, -1) & pages
-        whole = reduce(and_, by_rank)
-        for member, pages in by_member.items():
-            if pages & whole:
-                _add(into, member, tier, pages & whole)
-
-
-def _add(held: dict[Member, Held], member: Member, tier: int, pages: int) -> None:
-    engine, pools, memory, gpu = held.get(member, _NOTHING)
-    held[member] = (
-        engine | pages * (tier == common_pb2.TIER_ENGINE),
-        pools | pages * (tier != common_pb2.TIER_ENGINE),
-        memory | pages * (tier in (common_pb2.TIER_HOST, common_pb2.TIER_GPU)),
-        gpu | pages * (tier == common_pb2.TIER_GPU),
-    )
 
 
 class _Recent:
@@ -127,7 +85,7 @@ class Scorer:
         routed.advance(now_s)
         self._sourced.advance(now_s)
         # An engine's own pages serve that engine alone.
-        kinds, fetchable = {*held.values(), _NOTHING}, 0
+        kinds, fetchable = {*held.values(), NOTHING}, 0
         for pages in kinds:
             fetchable |= pages[1]
         usable = {pages: (1 << leading_ones(fetchable | pages[0])) - 1 for pages in kinds}
@@ -139,10 +97,10 @@ class Scorer:
         }
         member = max(
             candidates,
-            key=lambda each: worth[held.get(each, _NOTHING)] - weights.load * (each.load + routed[each]),
+            key=lambda each: worth[held.get(each, NOTHING)] - weights.load * (each.load + routed[each]),
         )
         routed.add(member)
-        own = held.get(member, _NOTHING)
+        own = held.get(member, NOTHING)
         prefix = usable[own]
         missing = prefix & ~(own[0] | own[1])
         source = self._source(member, missing, held)

@@ -33,6 +33,13 @@ _SERVER_OPTIONS = [
     # Otherwise it hangs up on a channel with keepalive.
     ("grpc.http2.max_ping_strikes", 0),
 ]
+# So that the streams of a machine that vanished come to an end.
+_NETWORK_OPTIONS = [
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 
 @asynccontextmanager
@@ -43,7 +50,10 @@ async def grpc_server(
 ) -> AsyncIterator[None]:
     """Each key is a generated `add_..._to_server`. A socket is guarded by its mode alone."""
     on_network = isinstance(where, Address)
-    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=[security.Gate()] if on_network else [])
+    server = grpc.aio.server(
+        options=_SERVER_OPTIONS + on_network * _NETWORK_OPTIONS,
+        interceptors=[security.Gate()] if on_network else [],
+    )
     if on_network:
         servicers = {**servicers, add_ProofServiceServicer_to_server: security.ProofService()}
     services = []

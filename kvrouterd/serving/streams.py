@@ -1,11 +1,13 @@
 """Long-lived gRPC streams: a message costs about half of a unary call, and a batch costs little more."""
 
 import asyncio
+import gc
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import grpc
 
@@ -19,6 +21,8 @@ Item = TypeVar("Item")
 # The longest that a node waits before it tries a router again. A new router waits longer to be ready.
 ROUTER_RETRY_S = 0.5
 _TURN_S, _MAX_REST_S = 0.01, 0.25
+_COLLECTION_DELAY_S = 2.0
+_collection_due_s: WeakKeyDictionary[asyncio.AbstractEventLoop, float] = WeakKeyDictionary()
 
 _KEEPALIVE_OPTIONS = [
     ("grpc.keepalive_time_ms", 2500),
@@ -123,9 +127,21 @@ async def open_channel(
     """
     options = [*GRPC_OPTIONS, *(_KEEPALIVE_OPTIONS if keepalive else ())]
     async with new_channel(grpc.aio, str(address), security.policy.credentials, options) as channel:
-        if not configured:
-            await security.demand_proof(channel, address)
-        yield _Signing(channel)
+        try:
+            if not configured:
+                await security.demand_proof(channel, address)
+            yield _Signing(channel)
+        finally:
+            if channel.get_state() is grpc.ChannelConnectivity.READY:
+                _collect_garbage_soon()
+
+
+def _collect_garbage_soon() -> None:
+    """A closed channel keeps its socket while any of its calls exists, and tracebacks keep those."""
+    loop = asyncio.get_running_loop()
+    if loop.time() > _collection_due_s.get(loop, 0):
+        _collection_due_s[loop] = loop.time() + _COLLECTION_DELAY_S
+        loop.call_later(_COLLECTION_DELAY_S, gc.collect)
 
 
 class _Signing:

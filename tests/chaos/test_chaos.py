@@ -25,8 +25,9 @@ SECONDS, SEED = float(os.environ.get("CHAOS_SECONDS", 600)), int(os.environ.get(
 ROUND_S, FAULT_GAP_S = 30, 1.5
 MAX_LATE_S = 0.25
 MAX_GROWTH_MIB = 16
-# A router may gain a query stream from each node. A node's six links may each end up with a UCX worker.
-MAX_NEW_DESCRIPTORS = {"router": 4, "node with a disk": 32, "node": 32, "direct client": 0, "client": 0}
+# A router may gain a query stream from each node, and a node one to each router. A node's six links may each
+# end up on a retired UCX worker, which has six descriptors, and its two current ones each start a timer.
+MAX_NEW_DESCRIPTORS = {"router": 4, "node with a disk": 40, "node": 40, "direct client": 0, "client": 0}
 
 
 class Faults:
@@ -177,11 +178,11 @@ def wait_for_engines(fleet, state):
 
 
 def count_descriptors(fleet, probes):
-    """With every link up, and the least of a few counts, since a scrape's socket may still be open."""
+    """With every link up, and the least over 5 s, since closed channels and workers take moments to go."""
     probes.check_every_link()
     counts = {name: [] for name in fleet.survivors}
     for _ in range(20):
-        time.sleep(0.05)
+        time.sleep(0.25)
         for name, survivor in fleet.survivors.items():
             counts[name].append(descriptors(survivor.process))
     return {name: min(each) for name, each in counts.items()}

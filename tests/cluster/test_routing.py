@@ -1,5 +1,6 @@
 """The router's picture of the fleet, and life without it."""
 
+from tests.chaos.fleet import descriptors
 from tests.support import (
     MIB,
     Engine,
@@ -57,3 +58,16 @@ def test_a_silent_node_expires_and_comes_back_and_a_restarted_one_holds_nothing(
     node.start("--start-empty")
     eventually(lambda: router.metric("kvrouterd_router_nodes") == 1)
     assert router.metric("kvrouterd_router_pages") == 0
+
+
+def test_streams_to_a_frozen_router_leave_no_connections(connect, cluster):
+    router = cluster.router()
+    engine = Engine(connect(cluster.node(16 * MIB, router)), 1)
+    cluster.wait_ready()
+    eventually(lambda: engine.cache.lookup(new_hashes(1)).status == "miss")
+    before = descriptors(router.process)
+    for _ in range(2):
+        with frozen(router.process):
+            assert engine.cache.lookup(new_hashes(1)).status == "unavailable"
+        eventually(lambda: engine.cache.lookup(new_hashes(1)).status == "miss")
+    eventually(lambda: descriptors(router.process) <= before)

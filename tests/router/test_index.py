@@ -2,11 +2,15 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrouterd.router.index import Index, page_runs
+from kvrouterd.router.index import Index, by_holder, page_runs
 
 
 def keys(values):
     return np.array(values, np.uint64)
+
+
+def match(index, *queries):
+    return list(map(by_holder, index.match(np.concatenate(queries), map(len, queries))))
 
 
 def bits(flags):
@@ -36,7 +40,7 @@ def test_it_agrees_with_plain_sets(steps):
         elif action == "sweep":
             index.sweep()
         elif action == "match":
-            assert index.match(keys(CROWDED))[0] == {
+            assert match(index, keys(CROWDED))[0] == {
                 holder: bits([key in own for key in CROWDED])
                 for holder, own in zip(holders, held, strict=True)
                 if own
@@ -68,7 +72,7 @@ def test_it_stays_right_while_it_grows_and_sweeps_and_leaves_nothing():
             holder: bits(own[asked]) for holder, own in zip(holders, held, strict=True) if own[asked].any()
         }
         # Neighbours in a batch, empty or alike, do not run into it.
-        assert index.match(universe[asked], universe[:0], universe[asked]) == [expected, {}, expected]
+        assert match(index, universe[asked], universe[:0], universe[asked]) == [expected, {}, expected]
     while index.sweep():
         pass
     assert index.pages == index._table.size == held.any(axis=0).sum() > 50_000
@@ -90,5 +94,5 @@ def test_queued_changes_keep_their_holders_and_their_order():
     index.add(b, keys([5, 6]))
     index.add(a, keys([7, 8]))
     index.remove(a, keys([8]))
-    assert index.match(keys(range(2, 10))) == [{a: 0b101011, b: 0b11011}]
+    assert match(index, keys(range(2, 10))) == [{a: 0b101011, b: 0b11011}]
     assert index.pages == index._table.size == 5

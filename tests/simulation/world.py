@@ -19,6 +19,7 @@ from prometheus_client import CollectorRegistry
 from kvrouterd.node import context, inventory
 from kvrouterd.node.intake import Intake
 from kvrouterd.router.directory import MemoryDirectory
+from kvrouterd.router.index import by_holder
 from kvrouterd.router.service import RouterService
 from kvrouterd.serving import daemon
 from kvrouterd.serving.address import Address
@@ -169,7 +170,7 @@ class Router:
         """What it would answer: by address, the run and its holdings."""
         roster = await self.directory.roster()
         picture = {address: (member.node.incarnation, set()) for address, member in roster.members.items()}
-        for number, pages in (await self.directory.match(KEYS))[0].items():
+        for number, pages in by_holder((await self.directory.match(KEYS, [len(KEYS)]))[0]).items():
             holder = roster.holders[number]
             keys = (key for page, key in enumerate(KEYS.tolist()) if pages >> page & 1)
             picture[holder.member.address][1].update((holder.shard, holder.tier, key) for key in keys)

@@ -1,0 +1,65 @@
+"""Which nodes have which pages of a prompt. It works on sets of nodes, since most have the same few."""
+
+from collections.abc import Iterable, Iterator, Set
+
+from kvrouterd.router.index import Matches
+from kvrouterd.router.roster import Cohort, Kind, Member, Roster
+from kvrouterd_client._proto import common_pb2
+
+# One node's pages of a prompt, as bits: in its engine, in any of its pools, in its memory, and on its GPUs.
+Held = tuple[int, int, int, int]
+NOTHING = (0, 0, 0, 0)
+# No node is in two entries.
+Holdings = list[tuple[set[Member], Held]]
+
+_COUNTS_AS: dict[int, Held] = {
+    common_pb2.TIER_ENGINE: (1, 0, 0, 0),
+    common_pb2.TIER_DISK: (0, 1, 0, 0),
+    common_pb2.TIER_HOST: (0, 1, 1, 0),
+    common_pb2.TIER_GPU: (0, 1, 1, 1),
+}
+
+
+def holdings_of(roster: Roster, by_namespace: Iterable[Matches]) -> Holdings:
+    holdings: Holdings = []
+    for matches in by_namespace:
+        for members, tier, pages in _usable(roster, matches):
+            engine, pools, memory, gpu = _COUNTS_AS[tier]
+            _add(holdings, set(members), (engine * pages, pools * pages, memory * pages, gpu * pages))
+    return holdings
+
+
+def _usable(roster: Roster, matches: Matches) -> Iterator[tuple[Set[Member], int, int]]:
+    """Nodes, a tier, and pages. A page counts if any one of its groups is whole."""
+    sharded: list[tuple[Cohort, int]] = []
+    for holders, pages in matches.items():
+        for cohort in roster.cohorts(holders):
+            if cohort.kind[2] == 1:
+                yield cohort.members, cohort.kind[0], pages
+            else:
+                sharded.append((cohort, pages))
+    # Shards may live on different nodes: each must be somewhere, and a node must have all of its own.
+    own: dict[Kind, dict[int, set[Member]]] = {}
+    for cohort, _ in sharded:
+        own.setdefault(cohort.kind, {}).setdefault(cohort.rank_bits, set()).update(cohort.members)
+    for (members, kind, rank_bits, is_whole), pages in sharded:
+        if is_whole:
+            short = (others for bits, others in own[kind].items() if bits & ~rank_bits)
+            yield set(members).difference(*short), kind[0], pages
+
+
+def _add(holdings: Holdings, members: set[Member], new: Held) -> None:
+    for index in range(len(holdings)):
+        if not members:
+            return
+        theirs, old = holdings[index]
+        if shared := theirs & members:
+            members -= shared
+            both = old[0] | new[0], old[1] | new[1], old[2] | new[2], old[3] | new[3]
+            if len(shared) == len(theirs):
+                holdings[index] = theirs, both
+            else:
+                theirs -= shared
+                holdings.append((shared, both))
+    if members:
+        holdings.append((members, new))
