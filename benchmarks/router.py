@@ -12,7 +12,7 @@ import gc
 import json
 import sys
 from collections import deque
-from time import perf_counter
+from time import perf_counter, sleep
 
 import grpc
 import numpy as np
@@ -227,6 +227,7 @@ def restart(cluster, router, args):
             hashes = new_hashes(min(REPORT_PAGES, args.pages - start))
             assert cache.store(hashes, range(len(hashes))).result().pages == len(hashes)
     for _ in range(5):
+        sleep(11)  # Or the node would take the router for one that keeps failing, and try it less often.
         router.process.kill()
         router.process.wait()
         started_s = perf_counter()

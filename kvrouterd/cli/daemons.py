@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import sys
 from typing import Any, TypeVar
 
 import click
@@ -78,10 +79,13 @@ for _role, _schema in SCHEMAS.items():
 
 def _import_http() -> None:
     """aiohttp would read every public CA, twice, for a client that no daemon uses."""
-    if "SSL_CERT_FILE" not in os.environ:
-        os.environ["SSL_CERT_FILE"] = os.devnull
+    if "aiohttp" not in sys.modules:
+        given, os.environ["SSL_CERT_FILE"] = os.environ.get("SSL_CERT_FILE"), os.devnull
         importlib.import_module("aiohttp")
-        del os.environ["SSL_CERT_FILE"]
+        if given is None:
+            del os.environ["SSL_CERT_FILE"]
+        else:
+            os.environ["SSL_CERT_FILE"] = given
 
 
 def prepare(schema: type[Settings], role: str, flags: dict[str, Any]) -> tuple[Settings, dict[str, str]]:

@@ -28,7 +28,8 @@ from kvrouterd_client._wire import PROTOCOL_VERSION
 
 log = logging.getLogger(__name__)
 
-_FIRST_RETRY_S = 0.05
+# A router that has just gone is probably restarting, so for a while it is tried often.
+_QUICK_RETRY_S, _RESTART_S = 0.1, 5.0
 _ANSWER_TIMEOUT_S = 5.0
 _MIN_HEARTBEAT_S = 0.05
 # Spaces reports out, so that a burst of stores costs the router a few messages.
@@ -55,7 +56,7 @@ class Inventory:
         self._feeding: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     async def report_to(self, router: Address) -> None:
-        loop, retry_s = asyncio.get_running_loop(), _FIRST_RETRY_S
+        loop, lost_s = asyncio.get_running_loop(), None
         feed = self.feeds[router] = Feed(time.monotonic())
         while True:
             started_s = loop.time()
@@ -65,11 +66,10 @@ class Inventory:
             except (*STREAM_ERRORS, TimeoutError) as error:
                 feed.failure = describe(error)
                 feed.fall_behind()
-                if loop.time() - started_s > 2 * _ANSWER_TIMEOUT_S or retry_s == _FIRST_RETRY_S:
+                if lost_s is None or loop.time() - started_s > 2 * _ANSWER_TIMEOUT_S:
                     log.warning("inventory is not reaching router %s: %s", router, describe(error))
-                    retry_s = _FIRST_RETRY_S
-            await asyncio.sleep(retry_s)
-            retry_s = min(2 * retry_s, ROUTER_RETRY_S)
+                    lost_s = loop.time()
+            await asyncio.sleep(_QUICK_RETRY_S if loop.time() - lost_s < _RESTART_S else ROUTER_RETRY_S)
 
     async def _stream(self, router: Address) -> None:
         """Returns, without an error, when it has stood by for another stream and that one has ended."""

@@ -14,6 +14,8 @@ from kvrouterd_client._wire import Digests, unpack_digests
 
 # Applied between two turns of the event loop, so that a snapshot does not hold up queries.
 SLICE_KEYS = 1024
+# The turns that a query takes from gRPC's read to its write.
+_QUERY_TURNS = 6
 
 
 class DirectoryUnavailableError(Exception):
@@ -77,9 +79,10 @@ class MemoryDirectory:
                 # A change costs about as much as 16 keys do.
                 if (work := work + 16 + len(part)) > SLICE_KEYS:
                     work = len(part)
-                    # One slice a turn, however many nodes are sending snapshots.
+                    # One slice at a time, however many nodes are sending snapshots.
                     async with self._turn:
-                        await asyncio.sleep(0)
+                        for _ in range(_QUERY_TURNS):
+                            await asyncio.sleep(0)
                     if member not in self._roster:
                         raise StaleInventoryError("a newer stream has replaced this one")
                 if kind not in member.holders:

@@ -38,9 +38,9 @@ class Table:
         # As many buckets as this machine's memory could hold, at 128 bytes each.
         memory_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         self._max_buckets = 1 << ((memory_bytes // 128).bit_length() - 1)
-        self._keys = _reserve(self._max_buckets * _SLOTS, np.uint64)
-        self._values = _reserve(self._max_buckets * _SLOTS, np.uint32)
-        self._has_spill = _reserve(self._max_buckets, np.bool_)
+        self._keys = _reserve(self._max_buckets, _SLOTS, np.uint64)
+        self._values = _reserve(self._max_buckets, _SLOTS, np.uint32)
+        self._has_spill = _reserve(self._max_buckets, 1, np.bool_)
         self._key_rows, self._value_rows = self._keys.reshape(-1, _SLOTS), self._values.reshape(-1, _SLOTS)
         # By bucket, then key. In many parts, because a large dict stalls when it grows.
         self._spills: list[dict[int, dict[int, int]]] = [{} for _ in range(_FIRST_BUCKETS)]
@@ -174,9 +174,13 @@ def _fault_in(*arrays: NDArray[Any]) -> None:
         ctypes.CDLL(None).madvise(address, size_bytes, _MADV_POPULATE_WRITE)
 
 
-def _reserve(count: int, dtype: type[np.generic]) -> NDArray[Any]:
-    memory = mmap.mmap(-1, count * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+def _reserve(buckets: int, slots: int, dtype: type[np.generic]) -> NDArray[Any]:
+    bucket_bytes = slots * np.dtype(dtype).itemsize
+    memory = mmap.mmap(-1, buckets * bucket_bytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     memory.madvise(mmap.MADV_DONTDUMP)
-    with contextlib.suppress(OSError):  # A kernel without huge pages.
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    # Huge pages only where `_fault_in` gets to them first.
+    with contextlib.suppress(OSError, ValueError):  # A kernel without huge pages.
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+        if slots == _SLOTS:
+            memory.madvise(mmap.MADV_HUGEPAGE, 2 * _HUGE_PAGE_BUCKETS * bucket_bytes)
     return np.frombuffer(memory, dtype)
