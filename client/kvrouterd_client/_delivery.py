@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,14 +14,13 @@ from kvrouterd_client._mapping import MappedPools, rows_in
 from kvrouterd_client._operation import Operation
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._results import WIRE_STATUS, Status, status_from_wire
-from kvrouterd_client._wire import Integers, join_hashes, unpack_digests, unpack_integers
+from kvrouterd_client._wire import Integers, fill_hashes, unpack_digests, unpack_integers
 
 # Each corrupt page, or lapsed claim, costs one. The next attempt asks another source.
 _MAX_ATTEMPTS = 4
 
 
-@dataclass(frozen=True)
-class LoadOptions:
+class LoadOptions(NamedTuple):
     keep: bool | None = None
     layerwise: bool = False
     hint_json: str = ""
@@ -79,30 +77,31 @@ class Delivery:
         self._ask()
 
     def _ask(self) -> None:
-        load, options = self._load, self._options
-        self._attempts, self._is_answered = self._attempts + 1, False
-        self._first_page = self.valid_pages[-1]
-        request = engine_pb2.Load(
-            shelf=load.session.shelf(self.leg.spec),
-            hashes=join_hashes(self.leg.hashes[self._first_page :]),
-            timeout_ms=load.remaining_ms,
-            layerwise=options.layerwise,
-            linger=options.linger and self.leg.spec.shard.ranks < load.layout.ranks,
-            hint_json=options.hint_json,
-            hold_ms=math.ceil(1000 * options.hold_s),
-            pool=load.session.pool_number(self.leg.group.device),
-            avoid=[
-                engine_pb2.Copy(source=source, page=page - self._first_page)
-                for source, page in self._bad_copies
-                if page >= self._first_page
-            ],
+        load, options, leg, session = self._load, self._options, self.leg, self._load.session
+        self._attempts, self._first_page = self._attempts + 1, self.valid_pages[-1]
+        # Filled in place, since protobuf copies each message that it is given.
+        message, hashes = engine_pb2.SessionRequest(), leg.hashes[self._first_page :]
+        request = (command := message.commands.add()).load
+        request.shelf, request.timeout_ms = session.shelf(leg.spec), load.remaining_ms
+        fill_hashes(request.hashes, hashes)
+        request.layerwise, request.hint_json = options.layerwise, options.hint_json
+        request.linger = options.linger and leg.spec.shard.ranks < load.layout.ranks
+        request.hold_ms, request.pool = (
+            math.ceil(1000 * options.hold_s),
+            session.pool_number(leg.group.device),
         )
-        if self.is_direct and self.leg.extent:
-            request.slots.CopyFrom(load.session.slots(self.leg.extent, self.leg.slots[self._first_page :]))
+        for source, page in self._bad_copies:
+            if page >= self._first_page:
+                request.avoid.add(source=source, page=page - self._first_page)
+        if is_direct := options.direct and leg.extent:
+            request.slots.CopyFrom(session.slots(leg.extent, leg.slots[self._first_page :]))
         if options.keep is not None:
             request.keep = options.keep
-        self._operation_id = load.listen(self._on_event)
-        load.session.send(self._operation_id, load=request)
+        self._has_arrived, self._operation_id = False, load.listen(self._on_event)
+        command.id = self._operation_id
+        # A direct load must follow whatever the stream has said about its slots.
+        if session.signal(message, may_overtake=not (is_direct or session.registering)):
+            self._has_arrived = True
 
     def finish(self, status: Status, detail: str) -> None:
         if self.outcome:
@@ -127,7 +126,7 @@ class Delivery:
         self._close_attempt(Status.MISS if self.outcome[0] is Status.CORRUPT else self.outcome[0])
 
     def _on_event(self, event: engine_pb2.Event) -> None:
-        self._is_answered = True
+        self._has_arrived = True
         if self.outcome:
             return
         if event.end.status == common_pb2.STATUS_CORRUPT:  # Found by the node, as it streamed the page.
@@ -167,7 +166,9 @@ class Delivery:
                 self.settled_bands = band + chunk.bands
                 self._on_progress()
         if self._operation_id and session.pools and not self._options.hold_s:
-            session.signal(self._operation_id, release=engine_pb2.Release())
+            message = engine_pb2.SessionRequest()
+            message.commands.add(id=self._operation_id).release.SetInParent()
+            session.signal(message, may_overtake=True)
         return None
 
     def _copy(self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int) -> int:
@@ -219,10 +220,10 @@ class Delivery:
 
     def _close_attempt(self, status: Status) -> None:
         if self._operation_id is not None:
-            finish = engine_pb2.Finish(status=WIRE_STATUS[status])
+            finish = (message := engine_pb2.SessionRequest()).commands.add(id=self._operation_id).finish
+            finish.status = WIRE_STATUS[status]
             if status is Status.CORRUPT and self._corrupt_page is not None:
                 finish.corrupt_page = self._corrupt_page - self._first_page
-            session = self._load.session
-            (session.signal if self._is_answered else session.send)(self._operation_id, finish=finish)
+            self._load.session.signal(message, may_overtake=self._has_arrived)
             self._load.session.forget(self._operation_id)
             self._operation_id = None

@@ -74,11 +74,14 @@ class Loading(Operation[Result]):
         # The prefix that the legs cover, and the outcome if they all arrive.
         self._tokens = 0
         self._at_best = Status.OK, ""
-        self._progressed = threading.Condition()
+        # Made for the first `wait_layer`.
+        self._progressed: threading.Condition | None = None
         self._fence: Retracting | None = None
 
     def wait_layer(self, layer: int) -> int:
         check_layer(layer, self.layout.layer_count)
+        with self._lock:
+            self._progressed = self._progressed or threading.Condition()
         with self._progressed:
             self._progressed.wait_for(lambda: self._deliveries and self._deliveries.settled_through(layer))
         return self._pages_through(layer)
@@ -136,8 +139,9 @@ class Loading(Operation[Result]):
             self._on_progress()
 
     def _on_progress(self) -> None:
-        with self._progressed:
-            self._progressed.notify_all()
+        if self._progressed:
+            with self._progressed:
+                self._progressed.notify_all()
         if self._deliveries and (outcome := self._deliveries.outcome):
             self.stop(*(self._at_best if outcome[0] is Status.OK else outcome))
 

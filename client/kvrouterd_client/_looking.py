@@ -10,7 +10,7 @@ from kvrouterd_client._layout import Availability, Layout
 from kvrouterd_client._operation import Operation, Scope
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._results import LookupResult, Status, status_from_wire
-from kvrouterd_client._wire import Flags, join_hashes
+from kvrouterd_client._wire import Flags, fill_hashes
 
 
 class Survey:
@@ -38,17 +38,14 @@ class Survey:
                 self.present[Shard.from_message(entry.shard)] = np.frombuffer(entry.present, np.bool_)
             on_answer()
 
-        request = engine_pb2.Lookup(
-            shelves=map(operation.session.shelf, layout.specs),
-            hashes=join_hashes(self._hashes),
-            timeout_ms=operation.remaining_ms,
-            first_pages=layout.first_pages(len(self._hashes) * layout.page_tokens),
-            wait=wait,
-            hint_json=self._hint_json,
-        )
-        operation_id = operation.listen(on_event)
-        self._waiting_id = operation_id if wait else None
-        operation.session.send(operation_id, lookup=request)
+        session, message = operation.session, engine_pb2.SessionRequest()
+        request = (command := message.commands.add(id=operation.listen(on_event))).lookup
+        request.shelves.extend(map(session.shelf, layout.specs))
+        request.first_pages.extend(layout.first_pages(len(self._hashes) * layout.page_tokens))
+        fill_hashes(request.hashes, self._hashes)
+        request.timeout_ms, request.wait, request.hint_json = operation.remaining_ms, wait, self._hint_json
+        self._waiting_id = command.id if wait else None
+        session.signal(message, may_overtake=not session.registering)
 
     def abandon(self) -> None:
         if self._waiting_id:

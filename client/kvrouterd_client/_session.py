@@ -68,6 +68,8 @@ class Session:
         self._handlers: dict[int, Handler] = {}
         self._operations: set[Stoppable] = set()
         self._shelves: dict[bytes, int] = {}
+        # Registrations that the node has yet to answer.
+        self.registering: set[int] = set()
         self._hello_id = self.listen(self._on_welcome)
         self.thread = threading.Thread(target=self._run, name="kvrouterd-session", daemon=True)
         self.thread.start()
@@ -92,8 +94,9 @@ class Session:
         """The shelf's handle. The first use in a session registers it."""
         with self._lock:
             if spec.id not in self._shelves:
-                self._shelves[spec.id] = next(self._ids)
-                self.send(self._shelves[spec.id], register=spec.to_message())
+                handle = self._shelves[spec.id] = self.listen(self._on_registered)
+                self.registering.add(handle)
+                self.send(handle, register=spec.to_message())
             return self._shelves[spec.id]
 
     def open_device(self, device: Any) -> None:
@@ -130,11 +133,12 @@ class Session:
     def send(self, operation_id: int, **command: Any) -> None:
         self._unsent.put(engine_pb2.Command(id=operation_id, **command))
 
-    def signal(self, operation_id: int, **command: Any) -> None:
-        """`send`, for the Release or Finish of a load that the node has answered."""
-        message = engine_pb2.Command(id=operation_id, **command)
-        if not (self._signals and self._signals.send(message)):
-            self._unsent.put(message)
+    def signal(self, request: engine_pb2.SessionRequest, may_overtake: bool) -> bool:
+        """Sends a Lookup, Load, Release or Finish. Returns whether it took the short way, past the stream."""
+        if may_overtake and self._signals and self._signals.send(request):
+            return True
+        self._unsent.put(request.commands[0])
+        return False
 
     def send_if_room(self, **command: Any) -> None:
         if not self.failure and self._unsent.qsize() < MAX_OPERATIONS:
@@ -212,6 +216,10 @@ class Session:
                 commands.append(command)
                 size_bytes += command.ByteSize()
             yield engine_pb2.SessionRequest(commands=commands)
+
+    def _on_registered(self, event: engine_pb2.Event) -> None:
+        self.registering.discard(event.id)
+        self.forget(event.id)
 
     def _on_welcome(self, event: engine_pb2.Event) -> None:
         self.verify_checksums = event.welcome.verify_checksums

@@ -12,6 +12,9 @@ from kvrouterd_client._pool import close_in_forks
 from kvrouterd_client._proto import engine_pb2
 
 KEY_BYTES, LENGTH_BYTES = 16, 4
+# Linux queues up to this much on a Unix socket as one buffer, which goes whole or not at all.
+MAX_SIGNAL_BYTES = 32 << 10
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 def frame(message: engine_pb2.SessionRequest | engine_pb2.SessionResponse) -> bytes:
@@ -35,6 +38,9 @@ class Signals:
     def __init__(self) -> None:
         self.is_open = False
         self._socket = socket.socket(socket.AF_UNIX)
+        self._max_bytes = min(
+            MAX_SIGNAL_BYTES, self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
+        )
         self._closing = threading.RLock()
         close_in_forks(self._socket)
 
@@ -48,14 +54,18 @@ class Signals:
             # An interrupt that came before the connection had no effect.
             self.is_open = not is_given_up() and self._socket.recv(1) == b"\1"
 
-    def send(self, command: engine_pb2.Command) -> bool:
-        """Never blocks. A message this small goes whole or not at all."""
-        data = frame(engine_pb2.SessionRequest(commands=[command]))
+    def send(self, request: engine_pb2.SessionRequest) -> bool:
+        """Never blocks. Returns whether it went."""
+        data = frame(request)
         with self._closing:
+            if not self.is_open or len(data) > self._max_bytes:
+                return False
             try:
-                return self.is_open and self._socket.send(data, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) > 0
+                if self._socket.send(data, _AT_ONCE) < len(data):
+                    self.interrupt()
             except OSError:
                 return False
+        return True
 
     def responses(self) -> Iterator[engine_pb2.SessionResponse]:
         unread = bytearray()

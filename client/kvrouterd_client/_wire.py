@@ -89,8 +89,12 @@ def check_hashes(hashes: Sequence[bytes]) -> list[bytes]:
 
 
 def join_hashes(hashes: Sequence[bytes]) -> common_pb2.PageHashes:
-    hash_bytes = len(hashes[0]) if hashes else MIN_HASH_BYTES
-    return common_pb2.PageHashes(hash_bytes=hash_bytes, joined=b"".join(hashes))
+    fill_hashes(message := common_pb2.PageHashes(), hashes)
+    return message
+
+
+def fill_hashes(message: common_pb2.PageHashes, hashes: Sequence[bytes]) -> None:
+    message.hash_bytes, message.joined = len(hashes[0]) if hashes else MIN_HASH_BYTES, b"".join(hashes)
 
 
 def count_hashes(joined: bytes, length: int) -> int:

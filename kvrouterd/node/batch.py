@@ -8,7 +8,7 @@ from kvrouterd.store.shelf import Shelf
 from kvrouterd_client._wire import Integers
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Batch:
     """Owns one claim on each of its rows, until it has landed and its last holder has left."""
 

@@ -1,5 +1,6 @@
 """What every part of a node works on."""
 
+import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
@@ -37,6 +38,7 @@ class NodeContext:
         quota_bytes: Mapping[str, int],
     ) -> None:
         self.incarnation, self.pools, self.transport = incarnation, pools, transport
+        self.loop = asyncio.get_running_loop()
         self.journals = Journals()
         self.store = store = Store(
             len(pools.host.pages), self._announce, policy=POLICIES[eviction], quota_bytes=quota_bytes

@@ -176,11 +176,12 @@ class ControlService:
         """A load with no client. Whoever reads the pages later checks them."""
         ended: asyncio.Future[engine_pb2.End] = asyncio.get_running_loop().create_future()
 
-        def emit(news: engine_pb2.Chunk | engine_pb2.End) -> None:
-            if isinstance(news, engine_pb2.Chunk):
-                load.release_oldest()
-            elif not ended.done():
-                ended.set_result(news)
+        def emit(events: list[engine_pb2.Event]) -> None:
+            for event in events:
+                if event.HasField("chunk"):
+                    load.release_oldest()
+                elif not ended.done():
+                    ended.set_result(event.end)
 
         timeout_ms = int(1000 * seconds_until(deadline_s))
         request = engine_pb2.Load(
@@ -191,6 +192,7 @@ class ControlService:
             common_pb2.STATUS_CANCELLED,
         )
         try:
+            load.advance()
             status = (await ended).status
             return ended.result()
         finally:

@@ -14,6 +14,7 @@ from kvrouterd.node.fetcher import Fetcher
 from kvrouterd.node.fleet import Fleet
 from kvrouterd.node.inventory import Inventory
 from kvrouterd.node.locator import Locator
+from kvrouterd.node.operations import Services
 from kvrouterd.node.recovery import recover
 from kvrouterd.node.routers import Routers
 from kvrouterd.node.session import EngineService
@@ -81,7 +82,9 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         status = StatusService(node, identity.address, fetcher, routers, inventory)
         locator = Locator(routers, identity, node.metrics)
         signals = stack.enter_context(signal_server(settings.state_dir))
-        engines = EngineService(node, fetcher, locator, allocations, signals, settings.verify_checksums)
+        engines = EngineService(
+            Services(node, fetcher, locator, allocations), signals, settings.verify_checksums
+        )
         control = ControlService(node, fetcher, locator, Fleet(node, routers, locator, identity.address))
         if settings.client_listen:
             remote = {add_engine_service: replace(engines, streams_only=True), add_control_service: control}

@@ -1,6 +1,5 @@
 """Gets pages into the pool for loads, and lets loads of the same pages share one transfer."""
 
-import asyncio
 import time
 from collections.abc import Container, Iterator
 from functools import partial
@@ -18,7 +17,15 @@ from kvrouterd.store.budgets import Region
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.table import State
 from kvrouterd_client._proto import peer_pb2
-from kvrouterd_client._wire import POOL_SHIFT, Integers, join_hashes, leading_true, runs, unpack_digests
+from kvrouterd_client._wire import (
+    POOL_SHIFT,
+    Integers,
+    fill_hashes,
+    join_hashes,
+    leading_true,
+    runs,
+    unpack_digests,
+)
 
 _MESSAGE_BYTES = 4 << 20
 # One band of several pages is never a run at its owner. From this size, a message each beats packing them.
@@ -144,7 +151,7 @@ class Fetcher:
         hashes, link = hashes[: sum(pull.message_pages)], self.link(owner)
         if is_small_load and link.in_flight_bytes > _BUSY_LINK_BYTES:
             link = self.link(owner, is_express=True)
-        pull.hashes.CopyFrom(join_hashes(hashes))
+        fill_hashes(pull.hashes, hashes)
         batch = Batch(shelf, hashes, rows, landed=False, remote=True, link=link, in_place=in_place)
         if not in_place:
             batch.pool = starts[0] >> POOL_SHIFT
@@ -214,10 +221,14 @@ class Fetcher:
 
     def _landed(self, batch: Batch) -> None:
         batch.landed = True
-        for holder in self._node.loads if batch in self._abandoned else batch.holders:
-            holder.wake()
-        self._abandoned.discard(batch)
+        if batch in self._abandoned:
+            self._abandoned.remove(batch)
+            for holder in self._node.loads:
+                holder.wake()
         self._release_if_unheld(batch)
+        for holder in batch.holders.copy():
+            # A failure may have been found by a load that is advancing.
+            holder.wake() if batch.failure else holder.advance()
 
     def _landing_rows(
         self, shelf: Shelf, pages: int, target: Region | Integers, is_copy: bool = False
@@ -255,7 +266,7 @@ class Fetcher:
         if len(transient := pages[store.table.state[pages] == State.TRANSIENT]):
             shelf, hashes = store.table.shelf[pages[0]], batch.hashes[: len(pages)]
             if batch.linger and self._may_linger:
-                asyncio.get_running_loop().call_later(_LINGER_S, self.retire, shelf, hashes)
+                self._node.loop.call_later(_LINGER_S, self.retire, shelf, hashes)
             elif not self._bequeath(shelf, hashes):
                 store.drop(transient[store.table.claims[transient] == 1])
         self._node.release(pages)

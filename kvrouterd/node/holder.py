@@ -13,6 +13,10 @@ class Holder(Protocol):
     def promised_bytes(self) -> int:
         """Free space that it has yet to take, for pages that it will keep."""
 
-    def wake(self) -> None: ...
+    def advance(self) -> None:
+        """Not to be called from within itself."""
+
+    def wake(self) -> None:
+        """Has it advance on the next turn of the event loop."""
 
     def will_need(self, shelf: Shelf, page_hash: bytes) -> bool: ...

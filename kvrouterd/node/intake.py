@@ -129,7 +129,7 @@ class Intake:
         self._claimed.append(rows)
         self._held[positions] = True
         new_pages = int(np.count_nonzero(rows == written))
-        self._node.metrics.transfer_bytes["store"].inc(
+        self._node.metrics.transfer_bytes["store"] += (
             new_pages * self._shelf.page_bytes * (not self._in_place)
         )
         self._lost_a_race |= new_pages < pages

@@ -1,6 +1,6 @@
 """Whether the pages that a load fetches stay in memory, and making them stay."""
 
-import numpy as np
+from itertools import compress
 
 from kvrouterd.node.assembly import Assembly
 from kvrouterd.node.batch import Batch
@@ -16,7 +16,7 @@ class Keeper:
         node: NodeContext,
         shelf: Shelf,
         hashes: list[bytes],
-        rows: Integers,
+        rows: Integers | None,
         use: int,
         region: Region,
         keep: bool | None,
@@ -25,10 +25,13 @@ class Keeper:
         self._node, self._shelf, self._hashes, self._use, self._region = node, shelf, hashes, use, region
         self._keep, self._in_bands = keep, in_bands
         self._assembly: Assembly | None = None
-        self._missing = rows == ABSENT
-        if node.pools.disk and not in_bands:
-            self._missing[~self._missing] = node.on_disk(rows[~self._missing])
-        self._missing_bytes = int(np.count_nonzero(self._missing)) * shelf.page_bytes
+        self._missing = hashes
+        if rows is not None:
+            missing = rows == ABSENT
+            if node.pools.disk and not in_bands:
+                missing[~missing] = node.on_disk(rows[~missing])
+            self._missing = list(compress(hashes, missing.tolist()))
+        self._missing_bytes = len(self._missing) * shelf.page_bytes
 
     @property
     def promised_bytes(self) -> int:
@@ -42,10 +45,7 @@ class Keeper:
             needed_bytes = self._missing_bytes + self._in_bands * min(node.window_bytes, self._missing_bytes)
             needed_bytes += sum(load.promised_bytes for load in node.loads) + region.headroom_bytes
             self._keep = needed_bytes <= region.free_bytes or node.store.is_worth_keeping(
-                self._shelf,
-                [self._hashes[page] for page in np.flatnonzero(self._missing).tolist()],
-                self._use,
-                region,
+                self._shelf, self._missing, self._use, region
             )
         if self._keep and self._in_bands and not self._assembly:
             self._assembly = Assembly(node, self._shelf, self._hashes, self._use, region)

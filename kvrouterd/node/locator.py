@@ -93,7 +93,7 @@ class Locator:
                 raise ValueError(f"{hint.source} is beyond loopback, and this node is not")
         except ValueError as error:
             log.debug("ignored a hint: %s", error)
-            self._metrics.hints["malformed"].inc()
+            self._metrics.hints["malformed"] += 1
             return None
         owners: list[Owner] = []
         if hint.pages.any():
@@ -108,9 +108,9 @@ class Locator:
         for owner in owners:
             owner.address = str(hint.source)
         if not owners or (hint.pages & ~any_of((owner.holds for owner in owners), len(hashes))).any():
-            self._metrics.hints["stale"].inc()
+            self._metrics.hints["stale"] += 1
             return None
-        self._metrics.hints["followed"].inc()
+        self._metrics.hints["followed"] += 1
         return Located(owners, hinted=hint.pages)
 
     def _hint_stream(self, source: Address) -> QueryStream:

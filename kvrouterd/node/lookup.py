@@ -41,8 +41,8 @@ async def look_up(
                         (np.frombuffer(each.present, np.bool_) for each in answer.shards), len(hashes)
                     ).sum()
                 )
-                node.metrics.lookup_pages["found"].inc(found)
-                node.metrics.lookup_pages["missing"].inc(len(hashes) - found)
+                node.metrics.lookup_pages["found"] += found
+                node.metrics.lookup_pages["missing"] += len(hashes) - found
             return answer
         await asyncio.sleep(min(max(waited_s / 10, _MIN_RETRY_S), _MAX_RETRY_S))
         async with retry_turn:

@@ -1,8 +1,9 @@
 """A node's Prometheus metrics. Every label value exists from the start, at zero."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import product
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Counter, Gauge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -10,7 +11,8 @@ from kvrouterd.node.holds import Holds
 from kvrouterd.node.pins import Pins
 from kvrouterd.pools.disk import DiskPool
 from kvrouterd.serving import hints
-from kvrouterd.serving.daemon import LATENCY_BUCKETS_S, new_registry
+from kvrouterd.serving.daemon import new_registry
+from kvrouterd.serving.tallies import Durations, counts
 from kvrouterd.store.budgets import Region
 from kvrouterd.store.shelf import Shelf
 from kvrouterd.store.store import Store
@@ -44,22 +46,20 @@ class NodeMetrics:
     ) -> None:
         self.registry = new_registry("node")
         self.registry.register(_StoreCollector(store, holds, pins, shelves, disk))
-        operations = Counter(
-            "kvrouterd_operations", "Finished operations.", ["op", "outcome"], registry=self.registry
+        self._operations = counts(
+            self.registry,
+            "kvrouterd_operations",
+            "Finished operations.",
+            ["op", "outcome"],
+            product(_OPERATIONS, _OUTCOMES.values()),
         )
-        self._operations = {
-            (op, status): operations.labels(op, name)
-            for op in _OPERATIONS
-            for status, name in _OUTCOMES.items()
-        }
-        seconds = Histogram(
+        self._seconds = Durations(
+            self.registry,
             "kvrouterd_operation_seconds",
             "Time from an operation's arrival to its end.",
-            ["op"],
-            buckets=LATENCY_BUCKETS_S,
-            registry=self.registry,
+            "op",
+            _OPERATIONS,
         )
-        self._seconds = {op: seconds.labels(op) for op in _OPERATIONS}
         self.transfer_bytes = self._counters(
             "kvrouterd_transfer_bytes",
             "Page bytes moved.",
@@ -109,8 +109,8 @@ class NodeMetrics:
         )
 
     def finished(self, op: str, status: int, duration_s: float) -> None:
-        self._operations[op, status if status in _OUTCOMES else common_pb2.STATUS_INVALID].inc()
-        self._seconds[op].observe(duration_s)
+        self._operations[op, _OUTCOMES.get(status, "invalid")] += 1
+        self._seconds.observe(op, duration_s)
 
     def watch_peers(self, transports: Callable[[], Iterable[str]]) -> None:
         self.registry.register(_PeerCollector(transports))
@@ -118,9 +118,8 @@ class NodeMetrics:
     def _counter(self, name: str, meaning: str) -> Counter:
         return Counter(name, meaning, registry=self.registry)
 
-    def _counters(self, name: str, meaning: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
-        family = Counter(name, meaning, [label], registry=self.registry)
-        return {value: family.labels(value) for value in values}
+    def _counters(self, name: str, meaning: str, label: str, values: Iterable[str]) -> dict[str, int]:
+        return counts(self.registry, name, meaning, [label], values)
 
 
 class _StoreCollector(Collector):
@@ -183,13 +182,13 @@ class _PeerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         transports = list(self._transports())
         yield GaugeMetricFamily("kvrouterd_peers", "Owners that this node has a link to.", len(transports))
-        counts = {transport: transports.count(transport) for transport in transports}
+        links = {transport: transports.count(transport) for transport in transports}
         yield _labelled(
             GaugeMetricFamily,
             "peer_transports",
             "Those links, by a `transport` label such as tcp/eth0.",
             "transport",
-            counts,
+            links,
         )
 
 

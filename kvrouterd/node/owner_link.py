@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 Notice = peer_pb2.Suspect | common_pb2.Settlement
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     pull: peer_pb2.Pull
     buffers: Sequence[Bytes]

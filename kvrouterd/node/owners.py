@@ -1,8 +1,7 @@
 """One load's choice among the nodes that hold its pages."""
 
 import random
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from kvrouterd_client._identity import Shard
@@ -12,7 +11,7 @@ from kvrouterd_client._wire import Flags, leading_true
 _ATTEMPTS_PER_OWNER = 2
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Owner:
     """Another node, and which pages of one request the router says it holds."""
 
@@ -31,26 +30,28 @@ class OwnerChoice:
         # Why a page that exists may not have come.
         self.failure: str | None = None
         self._owners: list[Owner] = []
-        self._failures = Counter[int]()
+        self._failures = dict[int, int]()
         self._is_suspect = is_suspect
         self._current: Owner | None = None
 
     @property
-    def shunned(self) -> Counter[int]:
+    def shunned(self) -> Container[int]:
         """Incarnations whose transfers this load does not wait on."""
         return self._failures
 
     def found(self, owners: list[Owner], partial: bool) -> None:
         self.partial, self._current = partial, None
         # Shuffled, so that the readers of a hot prefix spread over its owners.
-        self._owners, self.located = random.sample(owners, len(owners)), True
+        self._owners, self.located = random.sample(owners, len(owners)) if len(owners) > 1 else owners, True
 
     def best(self, page: int) -> Owner | None:
+        if len(self._owners) == 1 and not self._failures:
+            return self._owners[0] if self._owners[0].holds[page] else None
         if not (self._current and self._current.holds[page]):
             self._current = min(
                 self._candidates(page),
                 key=lambda owner: (
-                    self._failures[owner.incarnation],
+                    self._failures.get(owner.incarnation, 0),
                     self._is_suspect(owner),
                     owner.distance,
                     -leading_true(owner.holds[page:]),
@@ -65,7 +66,7 @@ class OwnerChoice:
             not self.located
             or self.partial
             or any(
-                owner.incarnation != incarnation and not self._failures[owner.incarnation]
+                owner.incarnation != incarnation and owner.incarnation not in self._failures
                 for owner in self._candidates(page)
             )
         )
@@ -76,7 +77,7 @@ class OwnerChoice:
                 owner.holds[page : page + 1] = False
 
     def failed(self, incarnation: int, cause: str) -> None:
-        self._failures[incarnation] += 1
+        self._failures[incarnation] = self._failures.get(incarnation, 0) + 1
         self.failure, self._current = cause, None
         self.located &= not self.partial
 
@@ -84,5 +85,5 @@ class OwnerChoice:
         return [
             owner
             for owner in self._owners
-            if owner.holds[page] and self._failures[owner.incarnation] < _ATTEMPTS_PER_OWNER
+            if owner.holds[page] and self._failures.get(owner.incarnation, 0) < _ATTEMPTS_PER_OWNER
         ]

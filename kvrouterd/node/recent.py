@@ -3,7 +3,6 @@
 import random
 import time
 from collections import OrderedDict
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,31 +15,38 @@ _KEPT_S = 2.0
 _MAX_PREFIXES = 4096
 _MAX_OWNERS = 8
 
+# A namespace, a shard and a page hash.
+_Page = tuple[bytes, Shard, bytes]
+# A distance, a random number that orders equals, an incarnation and an address.
+_Source = tuple[int, float, int, str]
+
 
 class RecentOwners:
     """A prefix is known by its last page. A wrong guess costs a round trip before the router is asked."""
 
     def __init__(self) -> None:
-        self._by_page: OrderedDict[tuple[bytes, Shard, bytes], tuple[float, list[Owner]]] = OrderedDict()
+        self._by_page: OrderedDict[_Page, tuple[float, list[_Source]]] = OrderedDict()
 
     def note(self, spec: ShelfSpec, hashes: list[bytes], owners: list[Owner]) -> None:
-        by_page: dict[tuple[bytes, Shard, bytes], list[Owner]] = {}
+        by_page: dict[_Page, list[_Source]] = {}
         for owner in owners:
             if pages := leading_true(owner.holds):
-                by_page.setdefault((spec.namespace, owner.shard, hashes[pages - 1]), []).append(owner)
+                source = owner.distance, random.random(), owner.incarnation, owner.address
+                by_page.setdefault((spec.namespace, owner.shard, hashes[pages - 1]), []).append(source)
         until_s = time.monotonic() + _KEPT_S
-        for page, found in by_page.items():
-            nearest = sorted(random.sample(found, len(found)), key=lambda owner: owner.distance)[:_MAX_OWNERS]
+        for page, sources in by_page.items():
             self._by_page.pop(page, None)
-            self._by_page[page] = until_s, [replace(owner, holds=owner.holds[:0].copy()) for owner in nearest]
+            self._by_page[page] = until_s, sorted(sources)[:_MAX_OWNERS]
         while len(self._by_page) > _MAX_PREFIXES:
             self._by_page.popitem(last=False)
 
     def guess(self, spec: ShelfSpec, hashes: list[bytes]) -> list[Owner]:
-        until_s, owners = self._by_page.get((spec.namespace, spec.shard, hashes[-1]), (0.0, []))
+        until_s, sources = self._by_page.get((spec.namespace, spec.shard, hashes[-1]), (0.0, []))
         if time.monotonic() > until_s:
             return []
         return [
-            Owner(each.incarnation, each.address, each.shard, np.ones(len(hashes), np.bool_), each.distance)
-            for each in owners
+            Owner(
+                incarnation, address, spec.shard, np.frombuffer(bytearray(b"\1") * len(hashes), bool), steps
+            )
+            for steps, _, incarnation, address in sources
         ]

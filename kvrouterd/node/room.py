@@ -17,13 +17,18 @@ class RoomQueue:
         """Whether it may reserve now. That is also so when nobody waits."""
         return next(iter(self._waiters), waiter) is waiter
 
+    def join(self, waiter: asyncio.Event) -> None:
+        """From now on, a release ends its next `wait`."""
+        waiter.clear()
+        self._waiters.setdefault(waiter, None)
+
     def wake(self) -> None:
         for waiter in self._waiters:
             waiter.set()
 
     async def wait(self, waiter: asyncio.Event, patience_s: float) -> bool:
         """Returns whether to try again. False after `patience_s` with no release, or first in line."""
-        first_since_s = self._waiters.setdefault(waiter, None)
+        first_since_s = self._waiters[waiter]
         if self.is_next(waiter):
             self._waiters[waiter] = first_since_s = first_since_s or time.monotonic()
             patience_s -= time.monotonic() - first_since_s

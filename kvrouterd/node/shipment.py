@@ -29,8 +29,10 @@ class PackingBuffers:
 
 def needs_staging(node: NodeContext, shelf: Shelf, rows: Integers, pull: peer_pb2.Pull) -> bool:
     """Only host pages can be packed, so a GPU's pages go as they are only if each message is a run."""
-    offsets = node.store.table.offset[rows]
-    if not offsets.max(initial=0) >> POOL_SHIFT:
+    if (
+        len(node.store.regions) == 1
+        or not (offsets := node.store.table.offset[rows]).max(initial=0) >> POOL_SHIFT
+    ):
         return False
     breaks = np.flatnonzero(np.diff(offsets) != shelf.page_bytes) + 1
     return bool(node.on_disk(rows).any() or not np.isin(breaks, np.cumsum(pull.message_pages)).all())
@@ -65,15 +67,13 @@ class Shipment:
     def _load(self, shelf: Shelf, rows: Integers, pull: peer_pb2.Pull) -> None:
         node, self.page_bytes = self._node, shelf.page_bytes
         (all_offsets, columns), first_page, first_place = band_in(node, shelf, rows), 0, 0
-        self.answer = peer_pb2.Pulled(
-            pages=len(rows), checksums=pack(node.store.table.checksums[rows, columns])
-        )
+        self.answer.pages, self.answer.checksums = len(rows), pack(node.store.table.checksums[rows, columns])
         if max(pull.message_pages) == 1 and not pull.spare_pages:
             # A page to a message, so each is a run. This saves the loop's cost where messages are many.
             self.messages[: len(rows)] = [
                 node.pools.message(start, shelf.page_bytes) for start in all_offsets.tolist()
             ]
-            node.metrics.source_messages["run"].inc(len(rows))
+            node.metrics.source_messages["run"] += len(rows)
             return
         spacing_bytes = node.store.table.shelf[rows[0]].page_bytes
         for index, (pages, spare) in enumerate(
@@ -93,7 +93,7 @@ class Shipment:
         node, in_order = self._node, range(len(offsets))
         stretches = runs(offsets, spacing_bytes)
         if len(stretches) == 1 and (spacing_bytes == shelf.page_bytes or len(offsets) == 1):
-            node.metrics.source_messages["run"].inc()
+            node.metrics.source_messages["run"] += 1
             return node.pools.message(int(offsets[0]), len(offsets) * shelf.page_bytes), in_order
         if room_pages > len(offsets) and shelf.band is None:
             first_offset = int(offsets.min())
@@ -103,7 +103,7 @@ class Shipment:
             if fits and (span := node.store.span(shelf, first_offset, span_pages)) is not None:
                 # The gaps are claimed too, or another namespace could be written there mid-send.
                 self._claim(span)
-                node.metrics.source_messages["span"].inc()
+                node.metrics.source_messages["span"] += 1
                 return node.pools.message(first_offset, span_pages * shelf.page_bytes), places.tolist()
         size_bytes = len(offsets) * self.page_bytes
         self._borrowed.append(self._buffers.take(size_bytes))
@@ -113,7 +113,7 @@ class Shipment:
             for start, stop in stretches
         ]
         np.concatenate(pieces, out=packed.reshape(len(offsets), -1))
-        node.metrics.source_messages["packed"].inc()
+        node.metrics.source_messages["packed"] += 1
         return packed, in_order
 
     def _claim(self, rows: Integers) -> None:

@@ -1,12 +1,13 @@
-"""The socket beside the pool, on which a client learns of its chunks and gives them back.
+"""The socket beside the pool, which carries a mapped client's events, lookups and loads.
 
-A message costs about a tenth of what it does through gRPC, so chunks can be small enough to stay in cache.
+A message costs about a tenth of what it does through gRPC, and wakes no other thread.
 """
 
 import asyncio
 import contextlib
 import secrets
 import socket
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,22 +17,26 @@ from google.protobuf.message import DecodeError
 from kvrouterd.errors import StartupError
 from kvrouterd.serving.daemon import spawn
 from kvrouterd_client._proto import engine_pb2
-from kvrouterd_client._signals import KEY_BYTES, LENGTH_BYTES, frame, short_path
+from kvrouterd_client._signals import KEY_BYTES, LENGTH_BYTES, MAX_SIGNAL_BYTES, frame, short_path
 
 FILE_NAME = "signal.sock"
 _KEY_TIMEOUT_S = 5.0
-_MAX_REQUEST_BYTES = 1024
-_READ_BYTES = 1 << 14
+_SIGNALS = {"lookup", "load", "release", "finish"}
+# Shared, since only the event loop reads. It is larger than a socket's buffer, so one read takes all.
+_received = memoryview(bytearray(1 << 18))
 
 
 class SignalLine:
-    """One session's connection. `on_end` runs if the client closes or misuses it."""
+    """One session's connection. `on_signals` runs when `backlog` has grown, and `on_end` if it breaks."""
 
-    def __init__(self, on_command: Callable[[engine_pb2.Command], None], on_end: Callable[[], None]) -> None:
+    def __init__(self, on_signals: Callable[[], None], on_end: Callable[[], None]) -> None:
         self.key = secrets.token_bytes(KEY_BYTES)
-        self._on_command, self._on_end = on_command, on_end
+        self.backlog: deque[engine_pb2.Command] = deque()
+        self._on_signals, self._on_end, self._loop = on_signals, on_end, asyncio.get_running_loop()
         self._socket: socket.socket | None = None
         self._unread = b""
+        # The rest of a message that the socket took only part of.
+        self._finishing: asyncio.Task[None] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -40,45 +45,79 @@ class SignalLine:
     def attach(self, connection: socket.socket) -> None:
         connection.send(b"\1")
         self._socket = connection
-        asyncio.get_running_loop().add_reader(connection.fileno(), self.read)
+        self.resume()
+
+    def pause(self) -> None:
+        if self._socket:
+            self._loop.remove_reader(self._socket.fileno())
+
+    def resume(self) -> None:
+        if self._socket:
+            self._loop.add_reader(self._socket.fileno(), self._on_readable)
+
+    def try_write(self, events: list[engine_pb2.Event]) -> bool:
+        """Returns whether it took them. No `write` may be under way."""
+        if not self._socket or self._finishing:
+            return False
+        data = frame(engine_pb2.SessionResponse(events=events))
+        try:
+            if (sent_bytes := self._socket.send(data)) < len(data):
+                self._finishing = spawn(self._write(data[sent_bytes:]))
+        except OSError:
+            return False
+        return True
 
     async def write(self, response: engine_pb2.SessionResponse) -> None:
-        if self._socket:
-            try:
-                await asyncio.get_running_loop().sock_sendall(self._socket, frame(response))
-            except OSError:
-                self._on_end()
+        if self._finishing:
+            await self._finishing
+        await self._write(frame(response))
 
-    def read(self) -> None:
-        """Handles what has arrived."""
+    def receive(self) -> None:
+        """Adds what has arrived to `backlog`."""
         try:
             if self._socket:
-                if not (data := self._socket.recv(_READ_BYTES)):
+                if not (size_bytes := self._socket.recv_into(_received)):
                     raise ConnectionError
-                self._handle(self._unread + data)
+                self._parse(self._unread + _received[:size_bytes])
         except BlockingIOError:
             pass
         except (OSError, ValueError, DecodeError):
             self._on_end()
 
     def close(self) -> None:
+        self.pause()
+        self.backlog.clear()
+        if self._finishing:
+            self._finishing.cancel()
         if connection := self._socket:
             self._socket = None
-            asyncio.get_running_loop().remove_reader(connection.fileno())
             connection.close()
 
-    def _handle(self, data: bytes) -> None:
-        while len(data) >= LENGTH_BYTES:
-            if (end := LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")) > _MAX_REQUEST_BYTES:
+    def _on_readable(self) -> None:
+        self.receive()
+        self._on_signals()
+
+    async def _write(self, data: bytes) -> None:
+        try:
+            if self._socket:
+                await self._loop.sock_sendall(self._socket, data)
+        except OSError:
+            self._on_end()
+        self._finishing = None
+
+    def _parse(self, data: bytes) -> None:
+        start = 0
+        while len(data) >= (body := start + LENGTH_BYTES):
+            if (end := body + int.from_bytes(data[start:body], "little")) - start > MAX_SIGNAL_BYTES:
                 raise ValueError("too long")
             if len(data) < end:
                 break
-            for command in engine_pb2.SessionRequest.FromString(data[LENGTH_BYTES:end]).commands:
-                if command.WhichOneof("kind") not in ("release", "finish"):
+            for command in engine_pb2.SessionRequest.FromString(data[body:end]).commands:
+                if command.WhichOneof("kind") not in _SIGNALS:
                     raise ValueError("not a signal")
-                self._on_command(command)
-            data = data[end:]
-        self._unread = data
+                self.backlog.append(command)
+            start = end
+        self._unread = data[start:]
 
 
 class SignalServer:

@@ -4,10 +4,10 @@ import asyncio
 import secrets
 import time
 from collections import OrderedDict
-from functools import partial
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from kvrouterd.node import peer_link
 from kvrouterd.node.context import NodeContext
@@ -62,9 +62,10 @@ class PeerService:
         endpoint = peer_link.connect(worker, theirs)
         try:
             ours = peer_link.greeting(self._node.incarnation, worker)
-            ours.pull_tag = secrets.randbits(63)
+            link = _ReaderLink(self._node, endpoint, self._buffers)
+            ours.pull_tag = link.pull_tag
             await context.write(peer_pb2.LinkResponse(greeting=ours))
-            await _ReaderLink(self._node, endpoint, self._buffers).serve(context, ours.pull_tag)
+            await link.serve(context)
         finally:
             endpoint.close()
 
@@ -76,12 +77,15 @@ class _ReaderLink:
         self._watchdog = peer_link.Watchdog(2 * peer_link.STALL_S, lambda: endpoint.progressed_at_s)
         self._use_by_load: OrderedDict[int, int] = OrderedDict()
         self._sending_bytes = 0
-        self._sent = asyncio.Event()
+        self.pull_tag = secrets.randbits(63)
+        self._pull_buffer = peer_link.frame_buffer(peer_link.MAX_PULL_PAGES)
+        # Set while a pull is awaited or staged. Pulls are answered in order.
+        self._is_occupied = False
+        self._failed: asyncio.Future[None] = node.loop.create_future()
 
-    async def serve(self, context: Any, pull_tag: int) -> None:
-        await until_first_ends(
-            self._read_notices(context), self._read_pulls(pull_tag), self._watchdog.watch()
-        )
+    async def serve(self, context: Any) -> None:
+        self._listen()
+        await until_first_ends(self._read_notices(context), self._failed, self._watchdog.watch())
 
     async def _read_notices(self, context: Any) -> None:
         async for request in messages(context):
@@ -91,17 +95,21 @@ class _ReaderLink:
             for settlement in request.settlements:
                 self._node.holds.settle(settlement)
 
-    async def _read_pulls(self, tag: int) -> None:
-        buffer, loop = peer_link.frame_buffer(peer_link.MAX_PULL_PAGES), asyncio.get_running_loop()
-        while True:
-            received: asyncio.Future[str | None] = loop.create_future()
-            self._endpoint.receive([buffer], tag, partial(_resolve, received))
-            if error := await received:
+    def _listen(self) -> None:
+        is_full = self._sending_bytes >= _MAX_LINK_BYTES or self._watchdog.in_flight >= _MAX_LINK_PULLS
+        if not (self._is_occupied or is_full or self._failed.done()):
+            self._is_occupied = True
+            self._endpoint.receive([self._pull_buffer], self.pull_tag, self._on_pull)
+
+    def _on_pull(self, error: str | None) -> None:
+        if self._failed.done():
+            return
+        try:
+            if error:
                 raise StreamError(error)
-            await self._answer(peer_pb2.Pull.FromString(peer_link.unframe(buffer)))
-            while self._sending_bytes >= _MAX_LINK_BYTES or self._watchdog.in_flight >= _MAX_LINK_PULLS:
-                self._sent.clear()
-                await self._sent.wait()
+            self._answer(peer_pb2.Pull.FromString(peer_link.unframe(self._pull_buffer)))
+        except (StreamError, ValueError, DecodeError) as refusal:
+            self._failed.set_exception(refusal)
 
     def _check(self, suspect: peer_pb2.Suspect) -> None:
         hashes = split_hashes(suspect.hashes)
@@ -109,20 +117,21 @@ class _ReaderLink:
             _check_size(len(hashes), shelf.page_bytes)
             self._node.metrics.checksum_failures.inc(self._node.drop_if_corrupt(shelf, hashes))
 
-    async def _answer(self, pull: peer_pb2.Pull) -> None:
+    def _answer(self, pull: peer_pb2.Pull) -> None:
         node, hashes, started_s = self._node, split_hashes(pull.hashes), time.monotonic()
         shelf = node.shelves.get(pull.shelf_id)
         _check_pull(pull, len(hashes), shelf)
         rows = shelf.find(hashes) if shelf else np.zeros(0, np.int64)
         rows = rows[: leading_true(rows != ABSENT)]
         node.store.claim(rows)
-        node.store.policy.touch(rows, self._use(pull.load_id), pull.position + np.arange(len(rows)))
         shelf = shelf and shelf.of_band(pull.band if pull.HasField("band") else None)
         if shelf and needs_staging(node, shelf, rows, pull):
-            # In a task of its own, because the copy must end before its rows are released.
-            await asyncio.shield(spawn(self._stage_and_send(shelf, rows, pull, started_s)))
+            # It outlasts the link, because the copy must end before its rows are released.
+            spawn(self._stage_and_send(shelf, rows, pull, started_s))
         else:
             self._send(shelf, rows, pull, started_s)
+        positions = np.arange(pull.position, pull.position + len(rows))
+        node.store.policy.touch(rows, self._use(pull.load_id), positions)
 
     async def _stage_and_send(
         self, shelf: Shelf, origin: Integers, pull: peer_pb2.Pull, started_s: float
@@ -154,15 +163,17 @@ class _ReaderLink:
             shipment.release()
             self._sending_bytes -= size_bytes
             self._watchdog.ended()
-            self._sent.set()
+            self._listen()
             status = common_pb2.STATUS_OK if len(rows) == sum(pull.message_pages) else common_pb2.STATUS_MISS
             status = common_pb2.STATUS_UNAVAILABLE if error else status
-            node.metrics.transfer_bytes["source_write"].inc(0 if error else size_bytes)
+            node.metrics.transfer_bytes["source_write"] += 0 if error else size_bytes
             node.metrics.finished("source_write", status, time.monotonic() - started_s)
 
         self._sending_bytes += size_bytes
         self._watchdog.began()
         self._endpoint.send([peer_link.frame(shipment.answer), *shipment.messages], pull.first_tag, on_sent)
+        self._is_occupied = False
+        self._listen()
 
     def _use(self, load_id: int) -> int:
         if load_id not in self._use_by_load:
@@ -170,11 +181,6 @@ class _ReaderLink:
             if len(self._use_by_load) > _REMEMBERED_LOADS:
                 self._use_by_load.popitem(last=False)
         return self._use_by_load[load_id]
-
-
-def _resolve(future: asyncio.Future[str | None], error: str | None) -> None:
-    if not future.done():
-        future.set_result(error)
 
 
 def _check_pull(pull: peer_pb2.Pull, pages: int, shelf: Shelf | None) -> None:

@@ -8,14 +8,15 @@ from itertools import count
 from typing import Any
 
 import grpc
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from kvrouterd.router.directory import Directory, DirectoryUnavailableError, MemoryDirectory
 from kvrouterd.router.queries import Queries
 from kvrouterd.router.roster import Member, StaleInventoryError
-from kvrouterd.serving.daemon import LATENCY_BUCKETS_S, spawn
+from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import ROUTER_RETRY_S, StreamError, check_version, messages, read
+from kvrouterd.serving.tallies import Durations
 from kvrouterd_client._proto import router_pb2
 
 log = logging.getLogger(__name__)
@@ -47,14 +48,13 @@ class RouterService:
             registry=registry,
         )
         self._resets = {reason: resets.labels(reason) for reason in ("stale", "silent", "index")}
-        seconds = Histogram(
+        self._seconds = Durations(
+            registry,
             "kvrouterd_router_query_seconds",
             "Time to answer a query.",
-            ["call"],
-            buckets=LATENCY_BUCKETS_S,
-            registry=registry,
+            "call",
+            ("locate", "match", "route"),
         )
-        self._seconds = {call: seconds.labels(call) for call in ("locate", "match", "route")}
 
     async def warm_up(self) -> None:
         """Ready once every live node has had time to reconnect, and their snapshots are in."""
@@ -101,9 +101,7 @@ class RouterService:
                         await asyncio.sleep(0)
                     started_s = time.perf_counter()
                     response.answers.extend(await ask(batch))
-                    seconds = time.perf_counter() - started_s
-                    for _ in batch:
-                        self._seconds[call].observe(seconds)
+                    self._seconds.observe(call, time.perf_counter() - started_s, len(batch))
                 await context.write(response)
 
         try:

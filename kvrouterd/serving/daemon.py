@@ -18,25 +18,6 @@ from kvrouterd_client._version import __version__
 
 log = logging.getLogger(__name__)
 
-LATENCY_BUCKETS_S = (
-    0.0001,
-    0.00025,
-    0.0005,
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-)
-
 # The event loop holds tasks only weakly.
 _tasks: set[asyncio.Task[None]] = set()
 

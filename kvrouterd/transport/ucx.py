@@ -171,7 +171,7 @@ def _forget_cancelled(endpoint: Any) -> None:
     ctypes.CDLL("libucxx.so")["_ZNK4ucxx8Endpoint16getCancelingSizeEv"](ctypes.c_void_p(endpoint.ucxx_ptr))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Batch:
     endpoint: "Endpoint"
     requests: deque[Any]
@@ -277,16 +277,18 @@ class Worker:
         self._progress()
 
     def _progress(self) -> None:
-        if not self.is_destroyed:
-            for _ in range(_PROGRESS_STEPS):
-                if not (busy := self._worker.progress_once()):
-                    break
+        is_busy = False
+        for _ in range(0 if self._worker is None else _PROGRESS_STEPS):
+            if not (is_busy := self._worker.progress_once()):
+                break
+        try:
+            for batch in list(filter(self._advance, self._batches)):
+                self._batches.remove(batch)
+                batch.on_done(batch.error)
+        finally:
             # Sleeping on the descriptor is safe only once the worker is armed.
-            if busy or not self._worker.arm():
+            if is_busy or not (self._scheduled or self._worker is None or self._worker.arm()):
                 self.schedule()
-        for batch in [batch for batch in self._batches if self._advance(batch)]:
-            self._batches.remove(batch)
-            batch.on_done(batch.error)
         if self._closing:
             for endpoint in self._closing.keys() - {batch.endpoint for batch in self._batches}:
                 _forget_cancelled(self._closing.pop(endpoint))
