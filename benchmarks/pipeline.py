@@ -82,6 +82,8 @@ def load_on_cue(address, hashes, cue):
     engine = Engine(SimpleNamespace(address=address), W2[0], len(hashes), W2[2])
     while cue.recv():
         cue.send(engine.cache.load(hashes, engine.slots, 60, keep=False).result().pages)
+    close(engine)
+    cue.send(0)
 
 
 def start_readers(node, prompts):
@@ -124,6 +126,7 @@ def clients():
         )
         for cue in (*one, *eight):
             cue.send(False)
+            cue.recv()
         close(writer, small_writer, small)
 
 

@@ -1,7 +1,7 @@
 """A node that sends its page messages empty, to take the wire out. Pages must be zeros."""
 
 from kvrouterd.cli.main import main
-from kvrouterd.transport.ucx import Endpoint
+from kvrouterd.transport.worker import Endpoint
 
 send = Endpoint.send
 

@@ -1,6 +1,8 @@
 """Checks of what callers pass. Misuse raises here, at once, and never from a transfer."""
 
+import contextlib
 import json
+import struct
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,6 +21,10 @@ def integer(name: str, value: Any, minimum: int) -> int:
 
 def integers(name: str, values: Any) -> Integers:
     """Returns a private copy of a list, range, numpy array or torch tensor."""
+    if type(values) is list and values and type(values[0]) is int:
+        # Several times as fast as numpy's own conversion.
+        with contextlib.suppress(struct.error):
+            return np.frombuffer(bytearray(struct.pack(f"{len(values)}q", *values)), np.int64)
     try:
         array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
     except (ValueError, TypeError):
@@ -51,7 +57,7 @@ def hint_json(hint: Any) -> str:
 
 
 def seconds(name: str, value: Any, maximum: int = MAX_TIMEOUT_S) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) <= maximum:
+    if not isinstance(value, (float, int, Real)) or not 0 <= float(value) <= maximum:
         raise ValueError(f"{name} must be between 0 and {maximum} seconds, not {value!r}")
     return float(value)
 
@@ -59,12 +65,13 @@ def seconds(name: str, value: Any, maximum: int = MAX_TIMEOUT_S) -> float:
 def check_slots(slots: Integers, slot_count: int, written: bool) -> None:
     if not len(slots):
         return
-    ordered = np.sort(slots)
-    for slot in (ordered[0], ordered[-1]):
+    ordered = slots.copy()
+    ordered.sort()
+    for slot in (ordered.item(0), ordered.item(-1)):
         if not 0 <= slot < slot_count:
             raise IndexError(f"slot {slot} is out of range: the tensors have slots 0 to {slot_count - 1}")
-    if written and (repeats := ordered[1:] == ordered[:-1]).any():
-        raise ValueError(f"slot {ordered[repeats.argmax()]} is given for two pages of one load")
+    if written and len(slots) > 1 and len(repeats := (ordered[1:] == ordered[:-1]).nonzero()[0]):
+        raise ValueError(f"slot {ordered[repeats[0]]} is given for two pages of one load")
 
 
 def check_layer(layer: Any, layer_count: int) -> None:

@@ -70,20 +70,25 @@ class CopyPlan:
             for band in group.bands
         ]
 
-    def scatter(self, band: int, rows: Any, slots: Integers, is_pinned: bool = False) -> None:
-        """It is complete after `streams.finish`. Until then, pinned or device rows must not change."""
+    def scatterer(self, band: int, rows: Any, slots: Integers, is_pinned: bool) -> Callable[[int, int], None]:
+        """Returns what copies a range of the rows to their slots.
+
+        A copy is complete after `streams.finish`. Until then, pinned or device rows must not change.
+        """
         if self._device_can_reach(rows, is_pinned):
-            with self.streams.on(device := self._group.device):
-                rows, places = self.streams.upload(rows, device), self.streams.index(slots, device)
-                for span in self._spans[band]:
-                    span.tensor.index_copy_(0, places, span.in_device_pages(rows))
-            return
-        index = _as_slice(slots)
-        for span in self._spans[band]:
-            if isinstance(span.tensor, np.ndarray):
-                span.tensor[slots if index is None else index] = span.in_pages(rows)
-            else:
-                self.streams.scatter(span.tensor, slots, span.in_pages(rows))
+            return lambda start, stop: self._scatter_on_device(band, rows[start:stop], slots[start:stop])
+        sources = [(span.tensor, span.in_pages(rows)) for span in self._spans[band]]
+
+        def scatter(start: int, stop: int) -> None:
+            for tensor, pages in sources:
+                if not isinstance(tensor, np.ndarray):
+                    self.streams.scatter(tensor, slots[start:stop], pages[start:stop])
+                elif stop - start == 1:
+                    tensor[slots[start]] = pages[start]
+                else:
+                    tensor[slots[start:stop]] = pages[start:stop]
+
+        return scatter
 
     def gather(self, band: int, rows: Any, slots: Integers, is_pinned: bool = False) -> None:
         if self._device_can_reach(rows, is_pinned):
@@ -103,24 +108,40 @@ class CopyPlan:
             else:
                 pages[...] = span.tensor[slots if index is None else index]
 
+    def _scatter_on_device(self, band: int, rows: Any, slots: Integers) -> None:
+        with self.streams.on(device := self._group.device):
+            rows, places = self.streams.upload(rows, device), self.streams.index(slots, device)
+            for span in self._spans[band]:
+                span.tensor.index_copy_(0, places, span.in_device_pages(rows))
+
     def _device_can_reach(self, rows: Any, is_pinned: bool) -> bool:
         return not isinstance(rows, np.ndarray) or (is_pinned and self._group.device is not None)
 
 
-def steps(rows_at: RowsAt, offsets: Integers, row_bytes: int, bands: int) -> Iterator[tuple[int, int, Any]]:
-    """Cuts pages into (start, stop, rows): evenly spaced in one pool, and few enough to stay in cache."""
+def stretches(
+    rows_at: RowsAt, offsets: Integers, row_bytes: int, bands: int
+) -> Iterator[tuple[int, Any, int]]:
+    """Cuts pages into (start, rows, step): evenly spaced in one pool, and a step of them stays in cache."""
     if len(offsets) == 1:
-        yield 0, 1, rows_at(int(offsets[0]), 1, row_bytes, row_bytes)
+        yield 0, rows_at(offsets.item(), 1, row_bytes, row_bytes), 1
         return
     # Single bands of whole pages lie further apart than their size.
-    spacing = max(row_bytes, int(np.abs(np.diff(offsets)).min(initial=1 << POOL_SHIFT)))
+    spacing = max(row_bytes, int(np.abs(offsets[1:] - offsets[:-1]).min(initial=1 << POOL_SHIFT)))
     spacing = spacing if spacing < 1 << POOL_SHIFT - 1 else row_bytes
-    for run_start, run_stop in runs(offsets, spacing):
-        step_bytes = _DEVICE_STEP_BYTES if offsets[run_start] >> POOL_SHIFT else _STEP_BYTES
-        most_pages = max(1, step_bytes * bands // row_bytes)
-        for start in range(run_start, run_stop, most_pages):
-            pages = min(most_pages, run_stop - start)
-            yield start, start + pages, rows_at(int(offsets[start]), pages, row_bytes, spacing)
+    for start, stop in runs(offsets, spacing):
+        step_bytes = _DEVICE_STEP_BYTES if (offset := offsets.item(start)) >> POOL_SHIFT else _STEP_BYTES
+        yield (
+            start,
+            rows_at(offset, stop - start, row_bytes, spacing),
+            max(1, step_bytes * bands // row_bytes),
+        )
+
+
+def steps(rows_at: RowsAt, offsets: Integers, row_bytes: int, bands: int) -> Iterator[tuple[int, int, Any]]:
+    """Each step of `stretches`, as (start, stop, rows)."""
+    for start, rows, step in stretches(rows_at, offsets, row_bytes, bands):
+        for first in range(0, len(rows), step):
+            yield start + first, start + min(first + step, len(rows)), rows[first : first + step]
 
 
 def intact(rows: Any, digests: Digests) -> Flags:

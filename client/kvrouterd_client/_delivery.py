@@ -3,21 +3,24 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from operator import eq
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvrouterd_client._copying import RowsAt, steps
+from kvrouterd_client._copying import RowsAt, stretches
 from kvrouterd_client._identity import band_digests
 from kvrouterd_client._layout import Leg
 from kvrouterd_client._mapping import MappedPools, rows_in
 from kvrouterd_client._operation import Operation
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._results import WIRE_STATUS, Status, status_from_wire
-from kvrouterd_client._wire import Integers, fill_hashes, unpack_digests, unpack_integers
+from kvrouterd_client._wire import Digests, Integers, fill_hashes, unpack_digests, unpack_integers
 
 # Each corrupt page, or lapsed claim, costs one. The next attempt asks another source.
 _MAX_ATTEMPTS = 4
+# The least that is worth waking a thread for.
+_MIN_PART_BYTES = 4 << 20
 
 
 class LoadOptions(NamedTuple):
@@ -173,35 +176,60 @@ class Delivery:
 
     def _copy(self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int) -> int:
         """Copies the leg's pages from `start` to `stop`, and returns how many leading ones were intact."""
-        leg, session, band_starts = self.leg, self._load.session, self.leg.spec.band_starts
+        leg, session, pages = self.leg, self._load.session, stop - start
         bands = range(chunk.first_band, chunk.first_band + chunk.bands)
-        taken = slice(skipped_pages, skipped_pages + stop - start)
-        checksums = unpack_digests(chunk.checksums).reshape(-1, chunk.bands)[taken]
-        masks = leg.spec.checksum_masks(leg.hashes[start:stop])[:, bands.start : bands.stop]
-        digests_by_band = (checksums ^ masks).T.tolist()
-        slots, intact_pages, origin = leg.slots[start:stop], stop - start, band_starts[bands.start]
-        row_bytes = band_starts[bands.stop] - origin
+        taken = slice(skipped_pages, skipped_pages + pages)
+        digests = unpack_digests(chunk.checksums).reshape(-1, len(bands))[taken]
+        digests = digests ^ leg.spec.checksum_masks(leg.hashes[start:stop])[:, bands.start : bands.stop]
+        row_bytes = leg.spec.band_starts[bands.stop] - leg.spec.band_starts[bands.start]
         rows_at, offsets = chunk_pages(session.pools, chunk, row_bytes)
-        is_copied, is_pinned = (
-            not (self._options.hold_s or chunk.in_place),
-            bool(session.pools and session.pools.is_pinned),
+        offsets, slots = (
+            offsets[taken],
+            None if self._options.hold_s or chunk.in_place else leg.slots[start:stop],
         )
-        for first, last, pages in steps(rows_at, offsets[taken], row_bytes, chunk.bands):
-            for band, expected in zip(bands, digests_by_band, strict=True):
-                rows = pages[: last - first, band_starts[band] - origin : band_starts[band + 1] - origin]
-                if (
-                    session.verify_checksums
-                    and (found := band_digests(leg.plan.streams.readable(rows))) != expected[first:last]
-                ):
-                    intact_pages = last = next(
-                        page for page in range(first, last) if found[page - first] != expected[page]
-                    )
-                    rows = rows[: last - first]
-                if last > first and is_copied:
-                    leg.plan.scatter(band, rows, slots[first:last], is_pinned)
-            if intact_pages == last:
-                break
-        return intact_pages
+        parts = min(pages, 1 + session.helpers.count, pages * row_bytes // _MIN_PART_BYTES)
+        if parts < 2:
+            return self._copy_part(rows_at, bands, offsets, digests, slots)
+        cuts = [slice(pages * part // parts, pages * (part + 1) // parts) for part in range(parts)]
+        jobs = [
+            partial(
+                self._copy_part,
+                rows_at,
+                bands,
+                offsets[cut],
+                digests[cut],
+                slots if slots is None else slots[cut],
+            )
+            for cut in cuts
+        ]
+        ends = (cut.start + intact for cut, intact in zip(cuts, session.helpers.run(jobs), strict=True))
+        return next((end for cut, end in zip(cuts, ends, strict=True) if end < cut.stop), pages)
+
+    def _copy_part(
+        self, rows_at: RowsAt, bands: range, offsets: Integers, digests: Digests, slots: Integers | None
+    ) -> int:
+        """Without slots, it only checks. Returns how many leading pages were intact."""
+        plan, session, starts = self.leg.plan, self._load.session, self.leg.spec.band_starts
+        origin, is_pinned = starts[bands.start], bool(session.pools and session.pools.is_pinned)
+        for start, pages, step in stretches(rows_at, offsets, starts[bands.stop] - origin, len(bands)):
+            taken, work = slice(start, start + len(pages)), []
+            for band, expected in zip(bands, digests[taken].T.tolist(), strict=True):
+                rows = pages[:, starts[band] - origin : starts[band + 1] - origin]
+                scatter = None if slots is None else plan.scatterer(band, rows, slots[taken], is_pinned)
+                work.append((rows, expected, scatter))
+            intact = len(pages)
+            for first in range(0, len(pages), step):
+                for rows, expected, scatter in work:
+                    last = min(first + step, intact)
+                    if session.verify_checksums and last > first:
+                        found = band_digests(plan.streams.readable(rows[first:last]))
+                        if found != expected[first:last]:
+                            intact = last = first + list(map(eq, found, expected[first:last])).index(False)
+                    if scatter and last > first:
+                        scatter(first, last)
+                if intact < len(pages):
+                    return start + intact
+        return len(offsets)
 
     def _try_again(self, status: Status, detail: str) -> None:
         self._close_attempt(status)

@@ -27,6 +27,7 @@ EVENT_HASH_FIELD = "events of"
 EVENT_HASH_PARTS = {"vllm": slice(-8, None), "sglang": slice(8)}
 _MIXING_FACTORS = np.uint64(0xFF51AFD7ED558CCD), np.uint64(0xC4CEB9FE1A85EC53)
 _HALF_WORD = np.uint64(33)
+_BAND_NUMBERS = np.arange(MAX_BANDS, dtype=np.uint64)
 _PADDED_HASH = np.dtype(f"S{MAX_HASH_BYTES}")
 
 
@@ -103,8 +104,7 @@ class ShelfSpec:
 
     def checksum_masks(self, hashes: Sequence[bytes]) -> Digests:
         """A checksum is its band's digest XOR this, so that intact bytes of another page fail too."""
-        bands = np.arange(len(self.band_bytes), dtype=np.uint64)
-        return self.page_keys(hashes)[:, None] ^ bands
+        return self.page_keys(hashes)[:, None] ^ _BAND_NUMBERS[: len(self.band_bytes)]
 
 
 def band_digests(rows: Any) -> list[int]:

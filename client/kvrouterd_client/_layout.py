@@ -82,6 +82,8 @@ class Layout:
         return -(-tokens // self.page_tokens)
 
     def first_pages(self, tokens: int, at_least: int = 0) -> list[int]:
+        if self.keeps_every_page:
+            return [at_least] * len(self.groups)
         return [max(at_least, int(group.first_page(tokens, self.page_tokens))) for group in self.groups]
 
     def sources(self, index: int, shards: int) -> list[tuple[ShelfSpec, CopyPlan]]:

@@ -15,6 +15,7 @@ import grpc
 
 from kvrouterd_client._endpoint import Endpoint
 from kvrouterd_client._extent import Extent
+from kvrouterd_client._helpers import Helpers
 from kvrouterd_client._identity import ShelfSpec
 from kvrouterd_client._mapping import MappedPools
 from kvrouterd_client._pool import populate
@@ -62,6 +63,7 @@ class Session:
         self._extents: weakref.WeakKeyDictionary[Extent, int] = weakref.WeakKeyDictionary()
         self._call: Any = None
         self._signals: Signals | None = None
+        self.helpers = Helpers()
         self._lock = threading.RLock()
         self._ids = itertools.count(1)
         self._unsent: queue.SimpleQueue[engine_pb2.Command | None] = queue.SimpleQueue()
@@ -193,6 +195,7 @@ class Session:
         with self._lock:
             copying = [operation.future for operation in self._operations]
         wait(copying)
+        self.helpers.close()
         if self._signals:
             self._signals.close()
         if self.pools:

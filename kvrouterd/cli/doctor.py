@@ -23,7 +23,8 @@ from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
 from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel, read
 from kvrouterd.settings.schema import NodeSettings
-from kvrouterd.transport.ucx import Transport, is_rdma, is_tcp
+from kvrouterd.transport.ucx import Transport, is_rdma
+from kvrouterd.transport.worker import is_tcp
 from kvrouterd_client._proto import peer_pb2, peer_pb2_grpc
 from kvrouterd_client._wire import join_hashes
 
@@ -153,7 +154,7 @@ async def _check_peer(address: str, transport: Transport, require_rdma: bool) ->
                 endpoint.send([peer_link.frame(pull)], theirs.pull_tag, lambda _: None)
                 if cause := await arrivals.get():
                     raise StreamError(cause)
-                chosen = endpoint.transports()
+                chosen = endpoint.transports
     except (*STREAM_ERRORS, TimeoutError) as error:
         return Finding("peer", "fail", f"{address}: {describe(error)}", fix)
     if is_tcp(chosen) and (require_rdma or any(map(is_rdma, transport.resources))):

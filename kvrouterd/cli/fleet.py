@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
-from kvrouterd.transport.ucx import is_tcp
+from kvrouterd.transport.worker import is_tcp
 from kvrouterd_client._identity import difference, digest
 from kvrouterd_client._proto import router_pb2, router_pb2_grpc, status_pb2, status_pb2_grpc
 

@@ -27,7 +27,7 @@ from kvrouterd_client._wire import (
     unpack_digests,
 )
 
-_MESSAGE_BYTES = 4 << 20
+_MAX_SPAN_PAGE_BYTES = 1 << 20
 # One band of several pages is never a run at its owner. From this size, a message each beats packing them.
 _UNPACKED_BAND_BYTES = 192 << 10
 # After a failure, an owner is asked last for this long, and then until it has greeted a link.
@@ -128,12 +128,18 @@ class Fetcher:
         node, in_place = self._node, not isinstance(target, Region)
         # A span needs room for the gap pages too: up to one for each page that is wanted.
         spare = (
-            self._span_gaps and not in_place and shelf.band is None and 4 * shelf.page_bytes <= _MESSAGE_BYTES
+            self._span_gaps
+            and not in_place
+            and shelf.band is None
+            and shelf.page_bytes <= _MAX_SPAN_PAGE_BYTES
         )
         rows = self._landing_rows(shelf, len(hashes) * (2 if spare else 1), target)
         if not len(rows):
             return None
-        offsets, step = band_in(node, shelf, rows)[0], max(1, _MESSAGE_BYTES // shelf.page_bytes)
+        offsets, step = (
+            band_in(node, shelf, rows)[0],
+            node.transport.pace.message_bytes // shelf.page_bytes or 1,
+        )
         if shelf.band is not None and shelf.page_bytes >= _UNPACKED_BAND_BYTES:
             step = 1
         # Each message lands in one run of the pool: (its offset, its pages).
@@ -151,6 +157,7 @@ class Fetcher:
         hashes, link = hashes[: sum(pull.message_pages)], self.link(owner)
         if is_small_load and link.in_flight_bytes > _BUSY_LINK_BYTES:
             link = self.link(owner, is_express=True)
+            node.transport.pace.hurry()
         fill_hashes(pull.hashes, hashes)
         batch = Batch(shelf, hashes, rows, landed=False, remote=True, link=link, in_place=in_place)
         if not in_place:

@@ -22,7 +22,7 @@ from kvrouterd.serving.streams import (
     read,
     until_first_ends,
 )
-from kvrouterd.transport.ucx import Endpoint
+from kvrouterd.transport.worker import Endpoint
 from kvrouterd_client._proto import common_pb2, peer_pb2, peer_pb2_grpc
 from kvrouterd_client._wire import Bytes
 
@@ -105,7 +105,7 @@ class OwnerLink:
         if theirs.incarnation != self.incarnation:
             raise StreamError("it has restarted since the router heard from it")
         self._endpoint, self._pull_tag = peer_link.connect(worker, theirs), theirs.pull_tag
-        self.transports = self._endpoint.transports()
+        self.transports = self._endpoint.transports
         log.info("linked to peer %s over %s", self.address, self.transports)
         while self._unposted:
             self._post(self._endpoint, self._unposted.popleft())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kvrouterd.serving.streams import StreamError, check_version
-from kvrouterd.transport.ucx import Endpoint, TransportError, Worker
+from kvrouterd.transport.worker import Endpoint, TransportError, Worker
 from kvrouterd_client._proto import peer_pb2
 from kvrouterd_client._wire import PROTOCOL_VERSION, Bytes
 

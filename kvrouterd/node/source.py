@@ -17,7 +17,7 @@ from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import StreamError, messages, read, until_first_ends
 from kvrouterd.store.shelf import ABSENT, Shelf
-from kvrouterd.transport.ucx import Endpoint
+from kvrouterd.transport.worker import Endpoint
 from kvrouterd_client._proto import common_pb2, peer_pb2, router_pb2
 from kvrouterd_client._wire import MAX_REQUEST_PAGES, Integers, leading_true, split_hashes
 
@@ -62,7 +62,7 @@ class PeerService:
         endpoint = peer_link.connect(worker, theirs)
         try:
             ours = peer_link.greeting(self._node.incarnation, worker)
-            link = _ReaderLink(self._node, endpoint, self._buffers)
+            link = _ReaderLink(self._node, endpoint, self._buffers, theirs.express)
             ours.pull_tag = link.pull_tag
             await context.write(peer_pb2.LinkResponse(greeting=ours))
             await link.serve(context)
@@ -71,8 +71,10 @@ class PeerService:
 
 
 class _ReaderLink:
-    def __init__(self, node: NodeContext, endpoint: Endpoint, buffers: PackingBuffers) -> None:
-        self._node, self._endpoint, self._buffers = node, endpoint, buffers
+    def __init__(
+        self, node: NodeContext, endpoint: Endpoint, buffers: PackingBuffers, is_express: bool
+    ) -> None:
+        self._node, self._endpoint, self._buffers, self._is_express = node, endpoint, buffers, is_express
         # Longer than the reader's, so that the end that waits for the pages decides first.
         self._watchdog = peer_link.Watchdog(2 * peer_link.STALL_S, lambda: endpoint.progressed_at_s)
         self._use_by_load: OrderedDict[int, int] = OrderedDict()
@@ -119,6 +121,8 @@ class _ReaderLink:
 
     def _answer(self, pull: peer_pb2.Pull) -> None:
         node, hashes, started_s = self._node, split_hashes(pull.hashes), time.monotonic()
+        if self._is_express:
+            node.transport.pace.hurry()
         shelf = node.shelves.get(pull.shelf_id)
         _check_pull(pull, len(hashes), shelf)
         rows = shelf.find(hashes) if shelf else np.zeros(0, np.int64)

@@ -16,7 +16,7 @@ from kvrouterd.cli.cluster import free_address
 from kvrouterd.cli.fleet import conclude
 from kvrouterd.cli.main import cli
 from kvrouterd.errors import StartupError
-from kvrouterd.transport.ucx import TransportError
+from kvrouterd.transport.worker import TransportError
 from tests.support import MIB, Engine, eventually, frozen, kill, new_hashes, summary, with_transport
 
 COMMAND = [sys.executable, "-m", "kvrouterd"]

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -24,6 +25,7 @@ from tests.support import (
     inventory_stream,
     kill,
     new_hashes,
+    random_bytes,
     summary,
 )
 
@@ -121,6 +123,20 @@ def test_a_flipped_bit_is_a_miss_and_the_page_is_dropped(connect, fleet, layerwi
         eventually(lambda cache=writer.cache, hashes=hashes: cache.lookup(hashes).pages == 550)
 
 
+def test_threads_that_share_a_chunk_report_its_first_corrupt_page(connect, fleet, monkeypatch):
+    monkeypatch.setattr("kvrouterd_client._delivery._MIN_PART_BYTES", 1)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4))
+    writer, reader = Engine(connect(fleet.a), 16), Engine(connect(fleet.a), 16)
+    for corrupt in ([], [0], [3, 15], [4], [15]):
+        writer.kv[:], reader.kv[:] = random_bytes(*writer.kv.shape), 0
+        hashes, intact = writer.publish(16), min(corrupt, default=16)
+        for page in corrupt:
+            flip_bit(fleet.a, writer.kv[1, page, 100:132])
+        assert summary(reader.load(hashes)) == (intact, "corrupt" if corrupt else "ok")
+        assert reader.has_pages_of(writer, intact)
+    assert sum(thread.name == "kvrouterd-copy" for thread in threading.enumerate()) >= 3
+
+
 @pytest.mark.parametrize("layerwise", [False, True])
 def test_a_corrupt_page_comes_from_another_owner(connect, fleet, layerwise):
     writer, copier, reader = (Engine(connect(node), 8) for node in (fleet.a, fleet.c, fleet.a))
@@ -153,13 +169,13 @@ from tests.support import Engine
 
 def stop_first(copy):
     def stopping(*arguments):
-        CopyPlan.gather, CopyPlan.scatter = originals
+        CopyPlan.gather, CopyPlan.scatterer = originals
         signal.raise_signal(signal.SIGSTOP)
         copy(*arguments)
     return stopping
 
-originals = CopyPlan.gather, CopyPlan.scatter
-CopyPlan.gather, CopyPlan.scatter = map(stop_first, originals)
+originals = CopyPlan.gather, CopyPlan.scatterer
+CopyPlan.gather, CopyPlan.scatterer = map(stop_first, originals)
 address, method, timeout, *hashes = sys.argv[1:]
 engine = Engine(Client(address), len(hashes), page_bytes=1 << 20)
 print(getattr(engine, method)([bytes.fromhex(h) for h in hashes], timeout=float(timeout)).result().pages)

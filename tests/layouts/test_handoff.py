@@ -148,7 +148,7 @@ def test_nothing_is_recycled_while_in_flight(connect, cluster, monkeypatch, requ
     node = cluster.node(8 * PAGE_BYTES, None, "--no-checksums")  # Which would hide a recycled page.
     node.wait_ready()
     prefill, decode, churner = (Engine(connect(node), 8) for _ in range(3))
-    sent, scatter = prefill.kv.copy(), CopyPlan.scatter
+    sent, scatter = prefill.kv.copy(), CopyPlan.scatterer
 
     def interfere(plan, *arguments):
         if plan is decode.cache._layout.sources(0, 1)[0][1]:
@@ -160,10 +160,10 @@ def test_nothing_is_recycled_while_in_flight(connect, cluster, monkeypatch, requ
                 eventually(lambda: node.metric("kvrouterd_offers_total", outcome="expired"))
                 assert offered(node) == 3
             churner.store(new_hashes(8)).result()
-        scatter(plan, *arguments)
+        return scatter(plan, *arguments)
 
     assert summary(prefill.cache.offer(request_id, [0, 1], tokens=32, ttl=0.5)) == (2, "ok")
-    monkeypatch.setattr(CopyPlan, "scatter", interfere)
+    monkeypatch.setattr(CopyPlan, "scatterer", interfere)
     assert summary(decode.cache.take(request_id, [0, 1], tokens=32)) == (2, "ok")
     assert np.array_equal(decode.kv[:, :2], sent[:, :2])
 

@@ -19,11 +19,11 @@ def test_the_first_band_is_at_most_an_eighth_where_the_layers_allow(connect, fle
 
 def test_early_layers_are_ready_while_later_ones_are_still_coming(connect, fleet, monkeypatch):
     writer, reader = Engine(connect(fleet.a), 100), Engine(connect(fleet.b), 100)
-    hashes, go_on, scatter = writer.publish(100), threading.Event(), CopyPlan.scatter
+    hashes, go_on, scatter = writer.publish(100), threading.Event(), CopyPlan.scatterer
     reader.wait_for(hashes)
     monkeypatch.setattr(
         CopyPlan,
-        "scatter",
+        "scatterer",
         lambda plan, band, *rest: (band < 1 or go_on.wait(30)) and scatter(plan, band, *rest),
     )
     load = reader.load(hashes, layerwise=True, timeout=60)

@@ -34,7 +34,7 @@ def allocated(node):
 
 
 def forbid_copies(monkeypatch):
-    for name in ("scatter", "gather"):
+    for name in ("scatterer", "gather"):
         monkeypatch.delattr(CopyPlan, name)
 
 

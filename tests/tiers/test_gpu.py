@@ -163,7 +163,7 @@ def test_without_ucx_copies_follow_the_engines_stream(device, tmp_path, memory):
         layout.streams.follow_engine()
         for band, rows in enumerate(bands):
             plan.gather(band, rows, np.array([2, 0, 1]), is_pinned)
-            plan.scatter(band, rows, np.array([7, 5, 6]), is_pinned)
+            plan.scatterer(band, rows, np.array([7, 5, 6]), is_pinned)(0, 3)
         layout.streams.finish()
         assert kv[:, 5:].any() and torch.equal(kv[:, 5:], kv[:, :3])
         assert is_pinned == (memory == "pinned")

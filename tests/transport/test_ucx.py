@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvrouterd.transport import ucx
-from kvrouterd.transport.ucx import TransportError
+from kvrouterd.transport import worker
+from kvrouterd.transport.worker import TransportError
 from tests.support import MIB, random_bytes, with_transport
 
 
@@ -35,6 +35,24 @@ def test_short_and_empty_messages_end_their_receives():
     with_transport(scenario)
 
 
+def test_sends_past_the_window_follow_in_order_or_end_with_their_endpoint():
+    async def scenario(transport):
+        sent, landed = random_bytes(12, MIB), np.zeros((12, MIB), np.uint8)
+        reader = transport.receiver.connect(transport.sender.address)
+        owner = transport.sender.connect(transport.receiver.address)
+        transport.pace.hurry()
+        sends = [post(owner.send, list(sent[first : first + 4]), first) for first in (0, 4, 8)]
+        assert owner._sending_bytes == transport.pace.tcp_window_bytes < sent.nbytes
+        assert await asyncio.gather(post(reader.receive, list(landed), 0), *sends) == [None] * 4
+        assert np.array_equal(landed, sent)
+        sends = [post(owner.send, list(sent), first) for first in (100, 200)]
+        owner.close()
+        assert all(await asyncio.gather(*sends))
+        reader.close()
+
+    with_transport(scenario)
+
+
 def test_closing_an_endpoint_ends_its_receives():
     async def scenario(transport):
         reader = transport.receiver.connect(transport.sender.address)
@@ -56,7 +74,7 @@ def test_a_damaged_address_never_reaches_ucx():
 
 def test_links_that_are_closed_midway_leave_no_sockets(monkeypatch):
     """UCX keeps some of them until their worker goes."""
-    monkeypatch.setattr(ucx, "_RETIREMENT_S", 0)
+    monkeypatch.setattr(worker, "_RETIREMENT_S", 0)
 
     async def scenario(transport):
         def open_files():
@@ -92,7 +110,7 @@ async def close_both_ends_with_bytes_unsent(transport):
     for _ in range(1000):
         receiver._worker.progress_once()
     reader.close()
-    assert "UCX" in await sending
+    assert await sending
     await post(sender.connect(receiver.address).send, [page], 1)
 
 

@@ -1,0 +1,249 @@
+"""A UCX worker and its endpoints: tagged two-sided messages, driven by the event loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from xxhash import xxh3_64_digest
+
+from kvrouterd.transport import native
+from kvrouterd.transport.sockets import cut_sockets
+from kvrouterd_client._wire import Bytes
+
+# Enough for UCX to read all that a socket can hold, and so reach its end.
+_DRAIN_STEPS = 1024
+_DIGEST_BYTES = 8
+# A retired worker outlasts its links by this long, since a link that is being set up may have its address.
+_RETIREMENT_S = 2.5
+_HURRY_S = 0.5
+
+# Called once UCX has finished with every buffer of a batch, with the first error, if any.
+Completion = Callable[[str | None], None]
+
+
+class TransportError(Exception):
+    pass
+
+
+def is_tcp(transports: str) -> bool:
+    return "tcp/" in transports
+
+
+class Pace:
+    """How long the workers may keep the event loop. Short turns cost a bulk transfer over TCP some speed."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._is_hurried = False
+        self._relax()
+
+    def hurry(self) -> None:
+        """Keeps the turns short for a while, because small requests are about."""
+        if not self._is_hurried:
+            self._is_hurried, self.progress_steps = True, 1
+            self.message_bytes = self.tcp_window_bytes = 2 << 20
+            self._loop.call_later(_HURRY_S, self._relax)
+
+    def _relax(self) -> None:
+        self._is_hurried, self.progress_steps = False, 16
+        # Unless one page is larger. A link is known to be alive only by the messages that it completes.
+        self.message_bytes = 4 << 20
+        # Over TCP, one progress call sends all that has been posted, for as long as the peer keeps up.
+        self.tcp_window_bytes = 48 << 20
+
+
+@dataclass(eq=False, slots=True)
+class _Batch:
+    endpoint: "Endpoint"
+    buffers: Sequence[Bytes]  # Held so that they outlive the requests.
+    first_tag: int
+    on_done: Completion
+    is_send: bool
+    is_progress: bool
+    # Those of the last buffers before `posted`.
+    requests: deque[Any] = field(default_factory=deque)
+    posted: int = 0
+    error: str | None = None
+
+
+class Worker:
+    def __init__(self, ucx: Any, array: Any, context: Any, pace: Pace) -> None:
+        self.ucx, self.array, self.pace = ucx, array, pace
+        self.refuses_tcp = self.is_tainted = self._is_retired = False
+        self._endpoints = 0
+        self._closing: dict[Endpoint, Any] = {}
+        self._worker: Any = ucx.UCXWorker(context)
+        self._worker.init_blocking_progress_mode()
+        address = bytes(self._worker.address)
+        self.address = address + xxh3_64_digest(address)
+        self._batches: list[_Batch] = []
+        self.loop = asyncio.get_running_loop()
+        self._scheduled: asyncio.Handle | None = None
+        self.loop.add_reader(self._worker.epoll_file_descriptor, self._progress)
+        self.schedule()
+
+    @property
+    def is_destroyed(self) -> bool:
+        return self._worker is None
+
+    def connect(self, address: bytes) -> "Endpoint":
+        if self.is_destroyed:
+            raise TransportError("the link took too long to set up")
+        address, digest = address[:-_DIGEST_BYTES], address[-_DIGEST_BYTES:]
+        # UCX trusts an address's contents, and a damaged one can abort the process.
+        if not address or xxh3_64_digest(address) != digest:
+            raise TransportError("the UCX address is damaged")
+        try:
+            remote = self.ucx.UCXAddress.create_from_buffer(address)
+            endpoint = Endpoint(self, self._worker.create_endpoint_from_worker_address(remote, True))
+            self._endpoints += 1
+            if self.refuses_tcp and is_tcp(chosen := endpoint.transports):
+                endpoint.close()
+                raise TransportError(f"--require-rdma is set, but UCX chose {chosen} for this link")
+            return endpoint
+        except self.ucx.UCXError as error:
+            raise TransportError(f"UCX cannot reach the peer: {error}") from None
+        finally:
+            self.schedule()
+
+    def track(self, batch: _Batch) -> None:
+        self._batches.append(batch)
+        self.schedule()
+
+    def close_endpoint(self, endpoint: "Endpoint", inner: Any) -> None:
+        if inner.alive and cut_sockets(self._worker.epoll_file_descriptor, inner.handle):
+            for _ in range(_DRAIN_STEPS):
+                self._worker.progress_once()
+                if not inner.alive:
+                    break
+        self.is_tainted |= inner.alive or native.has_unclaimed_message(self._worker.handle, discard=False)
+        inner.close_blocking()
+        self._closing[endpoint] = inner
+        # An endpoint that fails hands its requests to the worker, which cancels them only when told to.
+        self._worker.cancel_inflight_requests()
+        self.schedule()
+        self._endpoints -= 1
+        if self._is_retired:
+            self.retire()
+
+    def retire(self) -> None:
+        self._is_retired = True
+        if not self._endpoints:
+            self.loop.call_later(_RETIREMENT_S, self._destroy)
+
+    def _destroy(self) -> None:
+        if self._batches:
+            self.retire()
+        elif not self._endpoints and not self.is_destroyed:
+            self._worker.cancel_inflight_requests()
+            self.close()
+            # UCXX would receive each unexpected message, and block for as long as its sender is frozen.
+            while native.has_unclaimed_message(self._worker.handle, discard=True):
+                pass
+            self._worker = self._scheduled = None
+
+    def schedule(self) -> None:
+        if self._scheduled is None:
+            self._scheduled = self.loop.call_soon(self._run_scheduled)
+
+    def close(self) -> None:
+        if not self.is_destroyed:
+            self.loop.remove_reader(self._worker.epoll_file_descriptor)
+        if self._scheduled:
+            self._scheduled.cancel()
+
+    def _run_scheduled(self) -> None:
+        self._scheduled = None
+        self._progress()
+
+    def _progress(self) -> None:
+        is_busy = False
+        for _ in range(0 if self._worker is None else self.pace.progress_steps):
+            if not (is_busy := self._worker.progress_once()):
+                break
+        try:
+            for batch in [each for each in self._batches if each.endpoint.advance(each)]:
+                self._batches.remove(batch)
+                batch.on_done(batch.error)
+        finally:
+            # Sleeping on the descriptor is safe only once the worker is armed.
+            if is_busy or not (self._scheduled or self._worker is None or self._worker.arm()):
+                self.schedule()
+        if self._closing:
+            for endpoint in self._closing.keys() - {batch.endpoint for batch in self._batches}:
+                native.forget_cancelled(self._closing.pop(endpoint))
+
+
+class Endpoint:
+    def __init__(self, worker: Worker, endpoint: Any) -> None:
+        self._worker, self._endpoint = worker, endpoint
+        self.transports = native.transports_of(endpoint.handle)
+        # When a message last completed, on the event loop's clock.
+        self.progressed_at_s = 0.0
+        self._is_tcp, self._sending_bytes = is_tcp(self.transports), 0
+        self._unsent: deque[_Batch] = deque()
+
+    def send(
+        self, buffers: Sequence[Bytes], first_tag: int, on_done: Completion, is_progress: bool = True
+    ) -> None:
+        self._unsent.append(batch := _Batch(self, buffers, first_tag, on_done, True, is_progress))
+        self._send_more()
+        self._worker.track(batch)
+
+    def receive(self, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
+        self._post(batch := _Batch(self, buffers, first_tag, on_done, False, True))
+        self._worker.track(batch)
+
+    def close(self) -> None:
+        """Ends every message in flight. Their completions still say when the buffers are free."""
+        if endpoint := self._endpoint:
+            self._endpoint = None  # It would keep its worker.
+            self._worker.close_endpoint(self, endpoint)
+            self._send_more()
+
+    def advance(self, batch: _Batch) -> bool:
+        """Returns whether UCX has finished with the batch."""
+        requests = batch.requests
+        while requests and requests[0].completed:
+            if batch.is_send:
+                self._sending_bytes -= batch.buffers[batch.posted - len(requests)].nbytes
+            try:
+                requests.popleft().check_error()
+                if batch.is_progress:
+                    self.progressed_at_s = self._worker.loop.time()
+            except self._worker.ucx.UCXError as error:
+                batch.error = batch.error or f"UCX: {error}"
+        if self._unsent and self._has_room:
+            self._send_more()
+            self._worker.schedule()
+        return not requests and batch not in self._unsent
+
+    @property
+    def _has_room(self) -> bool:
+        return self._sending_bytes < self._worker.pace.tcp_window_bytes or not self._is_tcp
+
+    def _send_more(self) -> None:
+        while self._unsent and self._post(batch := self._unsent[0]):
+            if self._unsent and self._unsent[0] is batch:
+                self._unsent.popleft()
+
+    def _post(self, batch: _Batch) -> bool:
+        """Returns False if the rest must wait for room."""
+        if not (endpoint := self._endpoint):
+            batch.error = batch.error or "the endpoint is closed"
+            return True
+        ucx, post = self._worker.ucx, endpoint.tag_send if batch.is_send else endpoint.tag_recv
+        try:
+            for buffer in batch.buffers[batch.posted :]:
+                if batch.is_send and not self._has_room:
+                    return False
+                tag = ucx.UCXXTag((batch.first_tag + batch.posted) % (1 << 64))
+                batch.requests.append(post(self._worker.array(buffer), tag))
+                batch.posted += 1
+                self._sending_bytes += batch.is_send and buffer.nbytes
+        except ucx.UCXError as error:
+            batch.error = f"UCX: {error}"
+            self.close()
+        return True

@@ -1,0 +1,111 @@
+"""The socket beside the pool, used as the client never would."""
+
+import socket
+from contextlib import contextmanager, suppress
+from random import Random
+
+import grpc
+import pytest
+
+from kvrouterd_client._proto import engine_pb2, engine_pb2_grpc
+from kvrouterd_client._signals import MAX_SIGNAL_BYTES, frame
+from kvrouterd_client._wire import PROTOCOL_VERSION, join_hashes
+from tests.faults.test_fuzz import ROUNDS, SHELF, random_message, stocked  # noqa: F401
+from tests.support import Engine, Stream, eventually, frozen, new_hashes, summary
+
+
+@contextmanager
+def session(node):
+    """A stream with shelf 1 registered, its signal socket, and a reader of that socket's events."""
+
+    def events():
+        while length := answers.read(4):
+            yield from engine_pb2.SessionResponse.FromString(
+                answers.read(int.from_bytes(length, "little"))
+            ).events
+
+    with (
+        Stream(node.address, engine_pb2_grpc.EngineServiceStub, "Session") as stream,
+        socket.socket(socket.AF_UNIX) as line,
+        line.makefile("rb") as answers,
+    ):
+        stream.send(engine_pb2.SessionRequest(commands=[{"hello": {"protocol_version": PROTOCOL_VERSION}}]))
+        welcome = stream.receive().events[0].welcome
+        line.settimeout(20)
+        line.connect(welcome.signal_path)
+        line.sendall(welcome.signal_key)
+        assert answers.read(1) == b"\1"
+        stream.send(engine_pb2.SessionRequest(commands=[{"id": 1, "register": SHELF}]))
+        received = events()
+        assert next(received).id == 1
+        yield stream, line, received
+
+
+def lookup(operation, pages=1):
+    request = {"shelves": [1], "hashes": join_hashes(new_hashes(pages)), "timeout_ms": 5000}
+    return frame(engine_pb2.SessionRequest(commands=[{"id": operation, "lookup": request}]))
+
+
+@pytest.mark.usefixtures("stocked")
+def test_any_signals_cut_anywhere_are_answered(fleet):
+    random, seen = Random(0), set()
+    for number in range(ROUNDS):
+        data = b""
+        for operation in range(2, 60):
+            command = random_message(random, engine_pb2.Command.DESCRIPTOR)
+            if (kind := command.WhichOneof("kind")) in ("lookup", "load", "release", "finish"):
+                command.id = operation if kind.startswith("lo") else random.randint(2, operation)
+                data += frame(engine_pb2.SessionRequest(commands=[command]))
+        with session((fleet.a, fleet.b)[number % 2]) as (_, line, events):
+            cut = random.randint(0, len(data))
+            line.sendall(data[:cut])
+            line.sendall(data[cut:] + lookup(99))
+            while (event := next(events)).id != 99:
+                seen.add(event.WhichOneof("kind"))
+    assert {"coverage", "chunk", "end"} <= seen
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\3\0\0\0\xff\xff\xff",
+        MAX_SIGNAL_BYTES.to_bytes(4, "little"),
+        frame(engine_pb2.SessionRequest(commands=[{"id": 2, "register": SHELF}])),
+    ],
+    ids=["malformed", "too long", "no signal"],
+)
+def test_a_bad_signal_ends_its_session(fleet, data):
+    with session(fleet.a) as (stream, line, events):
+        line.sendall(data)
+        assert not list(events)
+        with pytest.raises((StopIteration, grpc.RpcError)):
+            stream.receive()
+
+
+def test_a_client_that_reads_nothing_is_held_back_and_loses_no_answer(connect, fleet):
+    other, sent = Engine(connect(fleet.a), 4), 0
+    with session(fleet.a) as (_, line, events):
+        line.settimeout(1)
+        with suppress(TimeoutError):
+            while sent < 50_000:
+                line.sendall(
+                    frame(engine_pb2.SessionRequest(commands=[{"id": 2 + sent, "load": {"shelf": 7}}]))
+                )
+                sent += 1
+        assert sent < 50_000
+        assert summary(other.load(other.publish(4))) == (4, "ok")
+        line.settimeout(20)
+        assert [next(events).id for _ in range(sent)] == list(range(2, 2 + sent))
+
+
+def test_requests_that_overflow_the_socket_take_the_stream(connect, fleet):
+    engine = Engine(connect(fleet.a), 64)
+    hashes = engine.publish(64)
+    with frozen(fleet.a.process):
+        loads = [engine.load(hashes[:1], timeout=30) for _ in range(600)]
+        lookups = [engine.cache.start_lookup(hashes, timeout=30) for _ in range(10)]
+        for load in loads[::2]:
+            load.cancel()
+    assert {summary(each) for each in loads[1::2]} == {(1, "ok")}
+    assert {summary(each) for each in lookups} == {(64, "ok")}
+    eventually(lambda: not fleet.a.metric("kvrouterd_claimed_pages"), 5)
