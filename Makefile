@@ -37,7 +37,7 @@ redis-server:
 	  { [ "$$(id -u)" = 0 ] && apt-get -qq update && apt-get -qq install -y redis-tools; } || \
 	  { echo "The tests need redis-server 7 or newer: install it with your package manager."; exit 1; }
 	@mkdir -p .tools/bin
-	@ln -sf "$$(command -v redis-server || command -v redis-check-rdb)" .tools/bin/redis-server
+	@ln -sf "$$(realpath "$$(command -v redis-server || command -v redis-check-rdb)")" .tools/bin/redis-server
 
 test-packaging: install
 	$(BIN)/pytest -m packaging

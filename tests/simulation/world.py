@@ -52,6 +52,12 @@ class Ignored:
     def __exit__(self, *_):
         pass
 
+    def __iadd__(self, _):
+        return self
+
+    def __setitem__(self, *_):
+        pass
+
 
 class Pools:
     def __init__(self, random):
