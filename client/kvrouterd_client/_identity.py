@@ -167,4 +167,5 @@ def whole_pages(present: Mapping[Shard, Flags], own: Shard) -> dict[int, Flags]:
 
 
 def any_of(flags: Iterable[Flags], pages: int) -> Flags:
-    return reduce(np.logical_or, flags, np.zeros(pages, np.bool_))
+    """It may return one of `flags` itself."""
+    return reduce(np.logical_or, given) if (given := list(flags)) else np.zeros(pages, np.bool_)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -171,14 +171,14 @@ class Availability:
             }
             for group, spec in zip(layout.groups, layout.specs, strict=True)
         ]
+        self._found = [any_of(flags.values(), pages) for flags in self.by_shards]
 
     def present(self) -> Sequence[bool]:
-        found = [any_of(flags.values(), self._pages) for flags in self.by_shards]
-        return tuple(np.logical_and.reduce(found).tolist())
+        return tuple(reduce(np.logical_and, self._found).tolist())
 
     def prefixes(self) -> Sequence[int]:
         """Every length, in pages, that is usable in all groups. Ascending."""
-        layout, found = self._layout, [any_of(flags.values(), self._pages) for flags in self.by_shards]
+        layout, found = self._layout, self._found
         if layout.keeps_every_page:
             return range(1, min(map(leading_true, found)) + 1)
         lengths = np.arange(1, self._pages + 1)

@@ -72,15 +72,18 @@ class Locator:
         query = router_pb2.Query(
             keys=pack(spec.router_keys(hashes)), family=spec.family, probes=probes(hashes)
         )
-        located = Located(failure=f"router {self._routers.given[0]}: the name does not resolve")
+        if not routers:
+            return Located(failure=f"router {self._routers.given[0]}: the name does not resolve")
+        located = None
         for router in routers:
             attempt, is_settled = await self._ask(router, query, len(hashes), 0.8 * timeout_s / len(routers))
-            located = attempt if located.failure or not attempt.failure else located
+            located = attempt if not located or located.failure or not attempt.failure else located
             if is_settled:
                 break
             if router in self._order:
                 self._order.remove(router)
                 self._order.append(router)
+        assert located
         self.recent.note(spec, hashes, located.owners)
         return located
 

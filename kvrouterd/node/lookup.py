@@ -4,8 +4,6 @@ import asyncio
 import time
 from collections.abc import Mapping
 
-import numpy as np
-
 from kvrouterd.node.context import NodeContext
 from kvrouterd.node.locator import Located, Locator, probes
 from kvrouterd.store.shelf import ABSENT, Shelf
@@ -29,18 +27,13 @@ async def look_up(
     """With `retry_turn`, it waits for the pages to exist. Those that share one ask again in turn."""
     started_s = time.monotonic()
     while True:
-        answer, status = await _survey(
+        answer, status, found = await _survey(
             node, locator, first_pages, hashes, started_s + timeout_s - time.monotonic(), hint_json
         )
         waited_s = time.monotonic() - started_s
         if not retry_turn or status == common_pb2.STATUS_OK or waited_s + 2 * _MAX_RETRY_S > timeout_s:
             node.metrics.finished("lookup", status, waited_s)
             if not retry_turn:
-                found = int(
-                    any_of(
-                        (np.frombuffer(each.present, np.bool_) for each in answer.shards), len(hashes)
-                    ).sum()
-                )
                 node.metrics.lookup_pages["found"] += found
                 node.metrics.lookup_pages["missing"] += len(hashes) - found
             return answer
@@ -71,7 +64,8 @@ async def _survey(
     hashes: list[bytes],
     timeout_s: float,
     hint_json: str,
-) -> tuple[engine_pb2.Coverage, int]:
+) -> tuple[engine_pb2.Coverage, int, int]:
+    """Also returns the status, and how many of the pages have a shard anywhere."""
     spec, answer = next(iter(first_pages)).spec, engine_pb2.Coverage()
     present: dict[Shard, Flags] = {}
 
@@ -81,7 +75,7 @@ async def _survey(
     def complete(among: Flags | None = None) -> bool:
         for shelf, first_page in first_pages.items():
             found = any_of(whole_pages(present, shelf.spec.shard).values(), len(hashes))
-            if not (found if among is None else found | ~among)[first_page:].all():
+            if 0 in (found if among is None else found | ~among).tobytes()[first_page:]:
                 return False
         return True
 
@@ -105,4 +99,4 @@ async def _survey(
             status = common_pb2.STATUS_UNAVAILABLE if located.failure else common_pb2.STATUS_MISS
     for shard, flags in present.items():
         answer.shards.add(shard=shard.to_message(), present=flags.tobytes())
-    return answer, status
+    return answer, status, any_of(present.values(), len(hashes)).tobytes().count(1)
