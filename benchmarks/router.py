@@ -227,7 +227,7 @@ def restart(cluster, router, args):
             hashes = new_hashes(min(REPORT_PAGES, args.pages - start))
             assert cache.store(hashes, range(len(hashes))).result().pages == len(hashes)
     for _ in range(5):
-        sleep(11)  # Or the node would take the router for one that keeps failing, and try it less often.
+        sleep(2)  # Or the node would take the router for one that keeps failing, and try it less often.
         router.process.kill()
         router.process.wait()
         started_s = perf_counter()

@@ -34,7 +34,7 @@ def setting_row(each):
     return [
         "`" + f"--{each.name} {each.kind.metavar}".strip() + "`",
         f"`{each.default_text}`" if each.default_text else "",
-        meaning + (" Repeatable." if each.kind.gather else ""),
+        meaning + (" Repeatable." if each.kind.gather and each.name != "disk-pool" else ""),
     ]
 
 

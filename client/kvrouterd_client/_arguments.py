@@ -23,7 +23,7 @@ def integers(name: str, values: Any) -> Integers:
     """Returns a private copy of a list, range, numpy array or torch tensor."""
     if type(values) is list and values and type(values[0]) is int:
         # Several times as fast as numpy's own conversion.
-        with contextlib.suppress(struct.error):
+        with contextlib.suppress(struct.error, TypeError):
             return np.frombuffer(bytearray(struct.pack(f"{len(values)}q", *values)), np.int64)
     try:
         array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)

@@ -23,6 +23,7 @@ from kvrouterd_client._wire import DOMAINS, MAX_SHARDS
 
 DEFAULT_STATE_DIR = "/dev/shm/kvrouterd"
 SOCKET_NAME = "node.sock"
+DEFAULT_ADDRESS = f"unix:{DEFAULT_STATE_DIR}/{SOCKET_NAME}"
 
 # `register` waits this long for the pool to be mapped, so that the first transfer runs at full speed.
 _SETTLE_S = 1.0
@@ -33,7 +34,7 @@ class Client:
 
     def __init__(
         self,
-        address: str = f"unix:{DEFAULT_STATE_DIR}/{SOCKET_NAME}",
+        address: str = DEFAULT_ADDRESS,
         *,
         credentials: Credentials | None = None,
     ) -> None:

@@ -60,6 +60,8 @@ class Delivery:
         # Of a claim: the chunks that it holds.
         self.chunks: list[engine_pb2.Chunk] = []
         self._operation_id: int | None = None
+        # An attempt that the node will have heard of before any later signal.
+        self._arrived_id = 0
         self._attempts = self._first_page = 0
         self._bad_copies: list[tuple[int, int]] = []
         self._corrupt_page: int | None = None
@@ -100,11 +102,10 @@ class Delivery:
             request.slots.CopyFrom(session.slots(leg.extent, leg.slots[self._first_page :]))
         if options.keep is not None:
             request.keep = options.keep
-        self._has_arrived, self._operation_id = False, load.listen(self._on_event)
-        command.id = self._operation_id
+        command.id = self._operation_id = load.listen(self._on_event)
         # A direct load must follow whatever the stream has said about its slots.
         if session.signal(message, may_overtake=not (is_direct or session.registering)):
-            self._has_arrived = True
+            self._arrived_id = command.id
 
     def finish(self, status: Status, detail: str) -> None:
         if self.outcome:
@@ -129,7 +130,7 @@ class Delivery:
         self._close_attempt(Status.MISS if self.outcome[0] is Status.CORRUPT else self.outcome[0])
 
     def _on_event(self, event: engine_pb2.Event) -> None:
-        self._has_arrived = True
+        self._arrived_id = event.id
         if self.outcome:
             return
         if event.end.status == common_pb2.STATUS_CORRUPT:  # Found by the node, as it streamed the page.
@@ -252,6 +253,6 @@ class Delivery:
             finish.status = WIRE_STATUS[status]
             if status is Status.CORRUPT and self._corrupt_page is not None:
                 finish.corrupt_page = self._corrupt_page - self._first_page
-            self._load.session.signal(message, may_overtake=self._has_arrived)
+            self._load.session.signal(message, may_overtake=self._arrived_id == self._operation_id)
             self._load.session.forget(self._operation_id)
             self._operation_id = None

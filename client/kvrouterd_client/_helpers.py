@@ -22,9 +22,13 @@ class Helpers:
 
     def run(self, jobs: Sequence[Callable[[], Answer]]) -> list[Answer]:
         """Does the first itself. All have ended when it returns or raises. One thread calls it."""
-        while self._started < len(jobs) - 1:
-            threading.Thread(target=self._work, name="kvrouterd-copy", daemon=True).start()
-            self._started += 1
+        try:
+            while self._started < len(jobs) - 1:
+                threading.Thread(target=self._work, name="kvrouterd-copy", daemon=True).start()
+                self._started += 1
+        except RuntimeError:  # The process may have no more threads.
+            self.count = self._started
+            return [job() for job in jobs]
         others = list(map(self._submit, jobs[1:]))
         try:
             first = jobs[0]()

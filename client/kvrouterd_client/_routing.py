@@ -147,6 +147,8 @@ class RouterClient:
                     iter([request]), timeout=self._timeout_s / len(self._stubs), metadata=metadata
                 )
             except grpc.RpcError as error:
+                if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
+                    raise ValueError(error.details()) from None
                 causes.append(error.details() or error.code().name)
                 continue
             if not response.warming_up:

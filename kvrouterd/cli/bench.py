@@ -17,13 +17,14 @@ from rich.table import Table
 
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd.cli.control import call_node
+from kvrouterd.cli.fleet import ask_node
 from kvrouterd.cli.options import credential_options, examples, json_option
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.hints import write_hint
-from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
-from kvrouterd_client import Client, Result, page_hashes
-from kvrouterd_client._client import DEFAULT_STATE_DIR, SOCKET_NAME
-from kvrouterd_client._proto import control_pb2, status_pb2, status_pb2_grpc
+from kvrouterd.serving.security import policy
+from kvrouterd_client import Client, Credentials, Result, page_hashes
+from kvrouterd_client._client import DEFAULT_ADDRESS
+from kvrouterd_client._proto import control_pb2
 from kvrouterd_client._wire import join_hashes
 
 _TIMEOUT_S = 120
@@ -73,6 +74,8 @@ def bench(
     """
     if node and not peer:
         raise click.UsageError("--node needs --peer")
+    if not peer:
+        _forget_credentials()
     preset, errors = PRESETS[model], Console(stderr=True)
     shape = (
         preset.layers,
@@ -98,10 +101,17 @@ def bench(
         Console().print(_table(report))
 
 
+def _forget_credentials() -> None:
+    """The nodes that it starts are on loopback, with their defaults."""
+    policy.credentials = Credentials()
+    for name in [name for name in os.environ if name.startswith(("KVROUTERD_TLS", "KVROUTERD_TOKEN"))]:
+        del os.environ[name]
+
+
 @contextmanager
 def _nodes(node: str | None, peer: Address | None, size_bytes: int) -> Iterator[tuple[str, str]]:
     if peer:
-        yield node or f"unix:{DEFAULT_STATE_DIR}/{SOCKET_NAME}", str(peer)
+        yield node or DEFAULT_ADDRESS, str(peer)
         return
     pool_bytes = size_bytes + (128 << 20)
     with Cluster(2 * pool_bytes) as cluster:
@@ -146,6 +156,7 @@ class _Run:
             store_s, local_s = self._median(store), self._median(self._load)
             self._hand_to_peer()
             hint = self._hint(self._source)
+            self._load(hint)  # Sets the link up.
             remote_s = self._median(lambda: self._load(hint))
             first_layer_s = self._median(lambda: self._load(hint, layerwise=True))
             one = self._hint(self._source, 1)
@@ -168,6 +179,8 @@ class _Run:
         here = call_node(
             self._reader, "ListShelves", control_pb2.ListShelvesRequest(model=self._model), _TIMEOUT_S
         )
+        if here.address == self._source:
+            raise click.UsageError("--peer names the reader's own node")
         pages = control_pb2.Pages(
             hashes=join_hashes(self._hashes), shelves=here.shelves, hint_json=self._hint(here.address)
         )
@@ -198,6 +211,7 @@ class _Run:
         if result.status != "ok":
             raise click.ClickException(
                 f"a {what} stopped after {result.pages} pages: {result.status}: {result.detail}"
+                + (". Lower --tokens" if result.status == "full" else "")
             )
         return time.perf_counter() - started_s
 
@@ -219,14 +233,9 @@ class _Run:
 
 
 async def _transport(node: str, peer: str) -> str:
-    try:
-        async with open_channel(Address.parse(node), configured=True) as channel:
-            status = await status_pb2_grpc.StatusServiceStub(channel).GetStatus(
-                status_pb2.GetStatusRequest(), timeout=10
-            )
-    except STREAM_ERRORS as error:
-        raise click.ClickException(f"node {node}: {describe(error)}") from None
-    return next((link.transport for link in status.peers if link.address == peer), "unknown")
+    if (status := await ask_node(node, configured=True))["error"]:
+        raise click.ClickException(f"node {node}: {status['error']}")
+    return next((link["transport"] for link in status["peers"] if link["address"] == peer), "unknown")
 
 
 def _table(report: dict[str, Any]) -> Table:

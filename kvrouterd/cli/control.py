@@ -15,7 +15,7 @@ from kvrouterd.cli.options import credential_options, examples, json_option
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
 from kvrouterd.settings import values
-from kvrouterd_client._client import DEFAULT_STATE_DIR, SOCKET_NAME
+from kvrouterd_client._client import DEFAULT_ADDRESS
 from kvrouterd_client._control import from_outcome
 from kvrouterd_client._endpoint import Endpoint
 from kvrouterd_client._proto import control_pb2, control_pb2_grpc
@@ -30,7 +30,7 @@ def _call_options(timeout: str) -> Callable[[Any], Any]:
             click.option("--timeout", default=timeout, type=values.duration_s, metavar="TIME"),
             click.option(
                 "--node",
-                default=f"unix:{DEFAULT_STATE_DIR}/{SOCKET_NAME}",
+                default=DEFAULT_ADDRESS,
                 metavar="ADDRESS",
                 help="The node's socket, or its HOST:PORT.",
             ),

@@ -1,6 +1,7 @@
 """The `kvrouterd` command. Each subcommand imports its own parts, so that the others start fast."""
 
 import importlib
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -117,6 +118,8 @@ def replay(
 
 def main() -> None:
     """Runs the command line, and reports each error in one line."""
+    # Or gRPC would log several lines for each handshake that fails.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         cli.main(prog_name="kvrouterd", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -64,9 +64,9 @@ class Inventory:
                 await until_first_ends(self._stream(router))
                 continue
             except (*STREAM_ERRORS, TimeoutError) as error:
-                feed.failure = describe(error)
+                was_fed, feed.failure = not feed.failure, describe(error)
                 feed.fall_behind()
-                if lost_s is None or loop.time() - started_s > 2 * _ANSWER_TIMEOUT_S:
+                if lost_s is None or loop.time() - started_s > (1 if was_fed else 2 * _ANSWER_TIMEOUT_S):
                     log.warning("inventory is not reaching router %s: %s", router, describe(error))
                     lost_s = loop.time()
             await asyncio.sleep(_QUICK_RETRY_S if loop.time() - lost_s < _RESTART_S else ROUTER_RETRY_S)

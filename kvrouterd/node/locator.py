@@ -41,6 +41,8 @@ class Located:
     owners: list[Owner] = field(default_factory=list)
     # Why the router did not answer.
     failure: str = ""
+    # On a node without a router: why the hint's source did not.
+    hint_failure: str = ""
     # The identity of another namespace of the model that has the pages.
     rival: Mapping[str, str] | None = None
     # Set if only a hint's source was asked: the pages that the hint named.
@@ -62,12 +64,12 @@ class Locator:
         self, spec: ShelfSpec, hashes: list[bytes], timeout_s: float, hint_json: str = ""
     ) -> Located:
         """The holders of any shard of `spec`'s namespace. Leaves part of `timeout_s` for a local answer."""
+        followed = Located()
         if hint_json:
-            if followed := await self._follow(hint_json, spec, hashes, min(timeout_s / 4, _HINT_PATIENCE_S)):
-                return followed
+            followed = await self._follow(hint_json, spec, hashes, min(timeout_s / 4, _HINT_PATIENCE_S))
             timeout_s *= 3 / 4
-        if not self._routers.given:
-            return Located()
+        if followed.owners or not self._routers.given:
+            return followed
         routers = self._in_order()
         query = router_pb2.Query(
             keys=pack(spec.router_keys(hashes)), family=spec.family, probes=probes(hashes)
@@ -87,9 +89,7 @@ class Locator:
         self.recent.note(spec, hashes, located.owners)
         return located
 
-    async def _follow(
-        self, hint_json: str, spec: ShelfSpec, hashes: list[bytes], wait_s: float
-    ) -> Located | None:
+    async def _follow(self, hint_json: str, spec: ShelfSpec, hashes: list[bytes], wait_s: float) -> Located:
         try:
             hint = parse_hint(hint_json, hashes)
             if Address.parse(self._own.address).is_loopback and not hint.source.is_loopback:
@@ -97,8 +97,9 @@ class Locator:
         except ValueError as error:
             log.debug("ignored a hint: %s", error)
             self._metrics.hints["malformed"] += 1
-            return None
+            return Located()
         owners: list[Owner] = []
+        failure = ""
         if hint.pages.any():
             query = peer_pb2.SurveyQuery(namespace=spec.namespace, hashes=join_hashes(hashes))
             stream = self._hint_stream(hint.source)
@@ -106,13 +107,13 @@ class Locator:
                 async with asyncio.timeout(wait_s):
                     owners = self._owners(await stream.ask(query), len(hashes))
             except (TimeoutError, StreamError, ValueError) as error:
-                log.debug("a hint's source %s did not answer: %s", hint.source, describe(error))
-                stream.fail("it did not answer")
+                log.debug("%s", failure := f"the hint's source {hint.source}: {describe(error)}")
+                stream.fail(stream.failure or "it did not answer")
         for owner in owners:
             owner.address = str(hint.source)
         if not owners or (hint.pages & ~any_of((owner.holds for owner in owners), len(hashes))).any():
             self._metrics.hints["stale"] += 1
-            return None
+            return Located(hint_failure=failure)
         self._metrics.hints["followed"] += 1
         return Located(owners, hinted=hint.pages)
 

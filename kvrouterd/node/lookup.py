@@ -43,7 +43,7 @@ async def look_up(
 
 
 def explain_miss(node: NodeContext, spec: ShelfSpec, hashes: list[bytes], located: Located) -> str:
-    """How the pages were registered where they exist, if that is why they cannot be had. Otherwise empty."""
+    """Why pages that may exist cannot be had: another layout, or a hint's source. Otherwise empty."""
     here = [
         shelf.spec for shelf in node.shelves_of(spec.family) if (shelf.find(probes(hashes)) != ABSENT).any()
     ]
@@ -53,7 +53,7 @@ def explain_miss(node: NodeContext, spec: ShelfSpec, hashes: list[bytes], locate
         return "they were stored with another layout: this shard's layers, parts or shapes differ"
     rival = located.rival or next((other.identity for other in here), None)
     if shards or not rival or not (fields := difference(spec.identity, rival)):
-        return ""
+        return located.hint_failure
     return f"they were stored with another layout: {fields}"
 
 

@@ -158,12 +158,12 @@ class _StoreCollector(Collector):
         for name, meaning, values in (
             (
                 "quota_bytes",
-                "Each tenant's quota.",
+                "The quota of each `tenant`.",
                 {name: quota.limit_bytes for name, quota in store.quotas.items()},
             ),
             (
                 "quota_used_bytes",
-                "Its use of that.",
+                "The part of its quota that each `tenant` uses.",
                 {name: quota.used_bytes for name, quota in store.quotas.items()},
             ),
         ):
@@ -186,7 +186,7 @@ class _PeerCollector(Collector):
         yield _labelled(
             GaugeMetricFamily,
             "peer_transports",
-            "Those links, by a `transport` label such as tcp/eth0.",
+            "Links to owners, by a `transport` label such as tcp/eth0.",
             "transport",
             links,
         )

@@ -70,7 +70,8 @@ class _Session:
 
     async def _read_commands(self, context: Any) -> None:
         async for request in messages(context):
-            self._line.receive()
+            while self._line.receive():
+                await self._catch_up()
             await self._catch_up()
             async for command in paced(request.commands):
                 await self._outbox.room()

@@ -5,6 +5,7 @@ A message costs about a tenth of what it does through gRPC, and wakes no other t
 
 import asyncio
 import contextlib
+import logging
 import secrets
 import socket
 from collections import deque
@@ -19,10 +20,12 @@ from kvrouterd.serving.daemon import spawn
 from kvrouterd_client._proto import engine_pb2
 from kvrouterd_client._signals import KEY_BYTES, LENGTH_BYTES, MAX_SIGNAL_BYTES, frame, short_path
 
+log = logging.getLogger(__name__)
+
 FILE_NAME = "signal.sock"
 _KEY_TIMEOUT_S = 5.0
 _SIGNALS = {"lookup", "load", "release", "finish"}
-# Shared, since only the event loop reads. It is larger than a socket's buffer, so one read takes all.
+# Shared, since only the event loop reads.
 _received = memoryview(bytearray(1 << 18))
 
 
@@ -72,17 +75,22 @@ class SignalLine:
             await self._finishing
         await self._write(frame(response))
 
-    def receive(self) -> None:
-        """Adds what has arrived to `backlog`."""
+    def receive(self) -> bool:
+        """Adds what has arrived to `backlog`, up to a limit. Returns whether more may be waiting."""
         try:
             if self._socket:
                 if not (size_bytes := self._socket.recv_into(_received)):
                     raise ConnectionError
                 self._parse(self._unread + _received[:size_bytes])
+                return size_bytes == len(_received)
         except BlockingIOError:
             pass
-        except (OSError, ValueError, DecodeError):
+        except OSError:
             self._on_end()
+        except (ValueError, DecodeError) as error:
+            log.warning("ended a session for a bad signal: %s", error)
+            self._on_end()
+        return False
 
     def close(self) -> None:
         self.pause()
@@ -109,12 +117,12 @@ class SignalLine:
         start = 0
         while len(data) >= (body := start + LENGTH_BYTES):
             if (end := body + int.from_bytes(data[start:body], "little")) - start > MAX_SIGNAL_BYTES:
-                raise ValueError("too long")
+                raise ValueError(f"it exceeds the limit of {MAX_SIGNAL_BYTES} bytes")
             if len(data) < end:
                 break
             for command in engine_pb2.SessionRequest.FromString(data[body:end]).commands:
                 if command.WhichOneof("kind") not in _SIGNALS:
-                    raise ValueError("not a signal")
+                    raise ValueError(f"only {sorted(_SIGNALS)} may come on that socket")
                 self.backlog.append(command)
             start = end
         self._unread = data[start:]

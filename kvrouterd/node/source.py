@@ -7,7 +7,6 @@ from collections import OrderedDict
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from kvrouterd.node import peer_link
 from kvrouterd.node.context import NodeContext
@@ -110,8 +109,12 @@ class _ReaderLink:
             if error:
                 raise StreamError(error)
             self._answer(peer_pb2.Pull.FromString(peer_link.unframe(self._pull_buffer)))
-        except (StreamError, ValueError, DecodeError) as refusal:
+        except Exception as refusal:  # It ends the link's stream, which reports it.
             self._failed.set_exception(refusal)
+
+    def _on_staged(self, task: asyncio.Task[None]) -> None:
+        if not (task.cancelled() or self._failed.done()) and task.exception():
+            self._failed.set_exception(StreamError("it could not stage the pages"))
 
     def _check(self, suspect: peer_pb2.Suspect) -> None:
         hashes = split_hashes(suspect.hashes)
@@ -131,7 +134,7 @@ class _ReaderLink:
         shelf = shelf and shelf.of_band(pull.band if pull.HasField("band") else None)
         if shelf and needs_staging(node, shelf, rows, pull):
             # It outlasts the link, because the copy must end before its rows are released.
-            spawn(self._stage_and_send(shelf, rows, pull, started_s))
+            spawn(self._stage_and_send(shelf, rows, pull, started_s)).add_done_callback(self._on_staged)
         else:
             self._send(shelf, rows, pull, started_s)
         positions = np.arange(pull.position, pull.position + len(rows))

@@ -49,7 +49,8 @@ def _usable(roster: Roster, matches: Matches) -> Iterator[tuple[Set[Member], int
 
 
 def _add(holdings: Holdings, members: set[Member], new: Held) -> None:
-    for index in range(len(holdings)):
+    # Newest first: the holders of a page are mostly among those of the page before.
+    for index in reversed(range(len(holdings))):
         if not members:
             return
         theirs, old = holdings[index]

@@ -40,6 +40,8 @@ def _prompt(body: Any) -> router_pb2.Prompt:
             "the body must be an object with model and hashes, and at most tenant and candidates"
         )
     try:
+        if not isinstance(body["hashes"], list):
+            raise TypeError
         hashes = [bytes.fromhex(page_hash) for page_hash in body["hashes"]]
     except (TypeError, ValueError):
         raise ValueError("hashes must be a list of hexadecimal strings") from None

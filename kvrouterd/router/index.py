@@ -1,9 +1,7 @@
 """Router keys, and who holds each. No I/O and no clock."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import accumulate
 
 import numpy as np
 
@@ -16,6 +14,8 @@ Matches = dict[frozenset[int], int]
 _Change = tuple[Digests, int, int]
 
 _BATCH_KEYS = 2048
+# Changes of the same keys take a round each.
+_BATCH_CHANGES = 32
 _SWEEP_SETS = 2048
 _SWEEP_BUCKETS = 512
 _ONE = np.uint64(1)
@@ -88,7 +88,7 @@ class Index:
         if len(keys):
             self._queue.append((keys, added_bits, removed_bits))
             self._queued_keys += len(keys)
-            if self._queued_keys >= _BATCH_KEYS:
+            if self._queued_keys >= _BATCH_KEYS or len(self._queue) >= _BATCH_CHANGES:
                 self._flush()
 
     def _flush(self) -> None:
@@ -99,32 +99,31 @@ class Index:
     def _apply(self, changes: list[_Change]) -> None:
         # Key 0 marks an empty slot, so it counts as key 1. Like any collision, that can only cost a miss.
         keys = np.maximum(np.concatenate([change[0] for change in changes]), _ONE)
-        ordered = np.sort(keys)
-        # The table takes no key twice in a call.
-        if not len(repeats := (ordered[1:] == ordered[:-1]).nonzero()[0]):
-            self._apply_distinct(changes, keys)
-        elif len(changes) == 1:
-            keys = np.delete(ordered, repeats)
-            self._apply_distinct([(keys, *changes[0][1:])], keys)
-        else:
-            ends = list(accumulate(len(change[0]) for change in changes))
-            cut = max(1, bisect_right(ends, _early_repeat(keys)))
-            self._apply(changes[:cut])
-            self._apply(changes[cut:])
+        lengths, ordered = [len(change[0]) for change in changes], np.sort(keys)
+        if not np.count_nonzero(ordered[1:] == ordered[:-1]):
+            self._apply_distinct(changes, keys, lengths)
+            return
+        # The table takes no key twice in a call, so each round applies the earliest change of each key.
+        numbers = np.arange(len(changes)).repeat(lengths)
+        while len(keys):
+            _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+            is_later = numbers != numbers[firsts[kinds]]
+            firsts.sort()
+            self._apply_distinct(changes, keys[firsts], np.bincount(numbers[firsts]).tolist())
+            keys, numbers = keys[is_later], numbers[is_later]
 
-    def _apply_distinct(self, changes: list[_Change], keys: Digests) -> None:
+    def _apply_distinct(self, changes: list[_Change], keys: Digests, lengths: list[int]) -> None:
+        """`keys` is made of that many of each leading change's."""
         old, places = self._table.find(keys)
-        sets, lengths = [], []
-        for (_, added_bits, removed_bits), stretches in zip(
-            changes, _stretches(old, (len(change[0]) for change in changes)), strict=True
-        ):
+        sets, repeats = [], []
+        for (_, added_bits, removed_bits), stretches in zip(changes, _stretches(old, lengths), strict=False):
             for old_set, start, end in stretches:
                 bits = (self._holder_bits[old_set] | added_bits) & ~removed_bits & self._live_bits
                 sets.append(new_set := self._set_of(bits))
-                lengths.append(end - start)
+                repeats.append(end - start)
                 self._count(new_set, end - start)
                 self._count(old_set, start - end)
-        self._table.put(keys, old, places, np.array(sets, np.uint32).repeat(lengths))
+        self._table.put(keys, old, places, np.array(sets, np.uint32).repeat(repeats))
 
     def _set_of(self, bits: int) -> int:
         if bits not in self._set_by_bits:
@@ -201,20 +200,16 @@ def by_holder(matches: Matches) -> dict[int, int]:
     return found
 
 
-def _early_repeat(keys: Digests) -> int:
-    """The place of a key that also comes before it."""
-    order = keys.argsort()
-    ordered = keys.take(order)
-    return int(np.maximum(order[1:], order[:-1])[ordered[1:] == ordered[:-1]].min())
-
-
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=64)
 def _holders(bits: int) -> frozenset[int]:
     return frozenset(set_bits(bits))
 
 
 def set_bits(bits: int) -> list[int]:
     """Ascending."""
+    if bits.bit_count() > 16:
+        packed = np.frombuffer(bits.to_bytes(-(-bits.bit_length() // 8), "little"), np.uint8)
+        return list(np.unpackbits(packed, bitorder="little").nonzero()[0].tolist())
     found = []
     while bits:
         found.append(bits.bit_length() - 1)

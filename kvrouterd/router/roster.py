@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
-from functools import lru_cache, reduce
-from itertools import count
-from operator import or_
+from itertools import count, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from kvrouterd.serving.address import Address
@@ -16,6 +15,9 @@ _TIERS = {common_pb2.TIER_HOST, common_pb2.TIER_ENGINE, common_pb2.TIER_GPU, com
 MAX_HOLDERS_PER_NODE = len(_TIERS) * MAX_NODE_SHARDS
 _MAX_NODE_BYTES = 4096
 _REMEMBERED_NAMESPACES = 256
+# Some 20 MB of remembered cohorts, at about 100 bytes a holder.
+_MAX_COHORT_HOLDERS, _COHORT_OVERHEAD = 200_000, 8
+_PART, _MEMBER = attrgetter("part"), attrgetter("member")
 
 
 class StaleInventoryError(Exception):
@@ -60,6 +62,8 @@ class Holder:
     member: Member
     shard: Shard
     tier: int
+    # Its kind, and then its rank.
+    part: tuple[int, int, int, int]
     # The pages of its last answer to Locate, and that answer. Most queries find only a shared first page.
     last_located: tuple[int, bytes] = (0, b"")
 
@@ -83,7 +87,8 @@ class Roster:
         self.members: dict[str, Member] = {}
         self.holders: dict[int, Holder] = {}
         self._families: dict[bytes, dict[bytes, set[Member]]] = {}
-        self.cohorts = lru_cache(maxsize=1024)(self._cohorts)
+        self._cohorts: dict[frozenset[int], list[Cohort]] = {}
+        self._cohort_holders = 0
 
     def __contains__(self, member: Member) -> bool:
         return self.members.get(member.address) is member
@@ -95,8 +100,9 @@ class Roster:
 
     def add_holder(self, member: Member, kind: tuple[Shard, int], holder: int) -> None:
         member.holders[kind] = holder
-        self.holders[holder] = Holder(member, *kind)
-        self.cohorts.cache_clear()
+        shard, tier = kind
+        self.holders[holder] = Holder(member, shard, tier, (tier, shard.group, shard.ranks, shard.rank))
+        self._forget_cohorts()
 
     def add_namespace(self, member: Member, identity: dict[str, str]) -> None:
         check_identity(identity)
@@ -112,26 +118,41 @@ class Roster:
 
     def remove(self, member: Member) -> None:
         del self.members[member.address]
-        self.cohorts.cache_clear()
+        self._forget_cohorts()
         for holder in member.holders.values():
             del self.holders[holder]
         for namespace in list(member.namespaces):
             self._forget(member, namespace)
 
-    def _cohorts(self, numbers: frozenset[int]) -> list[Cohort]:
+    def cohorts(self, holders: frozenset[int]) -> list[Cohort]:
         """Sorts the holders of a page by what they have of it."""
-        ranks_by_kind: dict[Kind, dict[Member, int]] = {}
-        for holder in filter(None, map(self.holders.get, numbers)):
-            ranks = ranks_by_kind.setdefault((holder.tier, holder.shard.group, holder.shard.ranks), {})
-            ranks[holder.member] = ranks.get(holder.member, 0) | 1 << holder.shard.rank
-        cohorts = []
-        for kind, ranks in ranks_by_kind.items():
-            members_by_ranks: dict[int, set[Member]] = {}
-            for member, bits in ranks.items():
-                members_by_ranks.setdefault(bits, set()).add(member)
-            is_whole = reduce(or_, members_by_ranks).bit_count() == kind[2]
-            cohorts += [Cohort(members, kind, bits, is_whole) for bits, members in members_by_ranks.items()]
-        return cohorts
+        if (found := self._cohorts.get(holders)) is None:
+            self._cohort_holders += len(holders) + _COHORT_OVERHEAD
+            if self._cohort_holders > _MAX_COHORT_HOLDERS:
+                self._forget_cohorts()
+            found = self._cohorts[holders] = list(self._find_cohorts(holders))
+        return found
+
+    def _find_cohorts(self, holders: frozenset[int]) -> Iterator[Cohort]:
+        """No line runs once for each holder, since there may be thousands."""
+        known = sorted(filter(None, map(self.holders.get, holders)), key=_PART)
+        parts = [(part, set(map(_MEMBER, run))) for part, run in groupby(known, _PART)]
+        for kind, of_kind in groupby(parts, lambda each: each[0][:3]):
+            by_rank_bits, all_bits = dict[int, set[Member]](), 0
+            for (*_, rank), members in of_kind:
+                all_bits |= 1 << rank
+                for bits, others in list(by_rank_bits.items()):
+                    if both := others & members:
+                        by_rank_bits[bits | 1 << rank] = both
+                        members -= both
+                        others -= both
+                by_rank_bits[1 << rank] = members
+                by_rank_bits = {bits: each for bits, each in by_rank_bits.items() if each}
+            for bits, members in by_rank_bits.items():
+                yield Cohort(members, kind, bits, all_bits.bit_count() == kind[2])
+
+    def _forget_cohorts(self) -> None:
+        self._cohorts, self._cohort_holders = {}, 0
 
     def _forget(self, member: Member, namespace: bytes) -> None:
         family = family_of(member.namespaces.pop(namespace))

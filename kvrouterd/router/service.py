@@ -22,7 +22,8 @@ from kvrouterd_client._proto import router_pb2
 log = logging.getLogger(__name__)
 
 _HEARTBEATS_PER_EXPIRY = 4
-# A large batch lets other streams in after this many answers, or queries of this size.
+# A large batch lets other streams in after this many answers, or queries of this size. Slow ones take fewer.
+_TURN_S = 0.005
 _ANSWERS_PER_TURN, _BYTES_PER_TURN = 16, 256 << 10
 
 
@@ -32,6 +33,8 @@ class RouterService:
     ) -> None:
         self.ready = asyncio.Event()
         self._stopping = False
+        # What the last answers took of the event loop. Those from a shared index mostly wait.
+        self._answer_s, self._is_local = 0.0, isinstance(directory, MemoryDirectory)
         self._directory, self._queries, self._node_expiry_s = directory, queries, node_expiry_s
         self._snapshotting: set[Member] = set()
         self._nodes = Gauge("kvrouterd_router_nodes", "Nodes that report to this router.", registry=registry)
@@ -51,7 +54,7 @@ class RouterService:
         self._seconds = Durations(
             registry,
             "kvrouterd_router_query_seconds",
-            "Time to answer a query.",
+            "Time to answer a gRPC query, with those of its batch.",
             "call",
             ("locate", "match", "route"),
         )
@@ -96,18 +99,32 @@ class RouterService:
         async def answer() -> None:
             async for request in messages(context):
                 response = response_type(warming_up=not self.ready.is_set())
-                for number, batch in enumerate(_batches(request.queries)):
+                for number, batch in enumerate(self._batches(request.queries)):
                     if number:
                         await asyncio.sleep(0)
                     started_s = time.perf_counter()
                     response.answers.extend(await ask(batch))
-                    self._seconds.observe(call, time.perf_counter() - started_s, len(batch))
+                    duration_s = time.perf_counter() - started_s
+                    self._seconds.observe(call, duration_s, len(batch))
+                    self._answer_s = duration_s / len(batch) if self._is_local else 0
                 await context.write(response)
 
         try:
             await serve_stream(context, answer())
         except DirectoryUnavailableError as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+    def _batches(self, queries: Iterable[Any]) -> Iterator[list[Any]]:
+        batch, size_bytes = [], 0
+        for query in queries:
+            batch.append(query)
+            size_bytes += query.ByteSize()
+            is_long = len(batch) == _ANSWERS_PER_TURN or len(batch) * self._answer_s > _TURN_S
+            if is_long or size_bytes >= _BYTES_PER_TURN:
+                yield batch
+                batch, size_bytes = [], 0
+        if batch:
+            yield batch
 
     async def _follow(self, context: Any) -> None:
         hello = await self._next_report(context)
@@ -155,15 +172,3 @@ class RouterService:
         except TimeoutError:
             self._resets["silent"].inc()
             raise StreamError(f"silent for {self._node_expiry_s:g} s") from None
-
-
-def _batches(queries: Iterable[Any]) -> Iterator[list[Any]]:
-    batch, size_bytes = [], 0
-    for query in queries:
-        batch.append(query)
-        size_bytes += query.ByteSize()
-        if len(batch) == _ANSWERS_PER_TURN or size_bytes >= _BYTES_PER_TURN:
-            yield batch
-            batch, size_bytes = [], 0
-    if batch:
-        yield batch

@@ -160,7 +160,14 @@ class _Signing:
 
 def describe(error: BaseException) -> str:
     if isinstance(error, grpc.aio.AioRpcError):
-        return error.details() or error.code().name
+        cause = error.details() or error.code().name
+        # That is all that gRPC shows of a certificate that the other end refused.
+        is_hang_up = "Socket closed" in cause or "reset by peer" in cause
+        return (
+            f"{cause} (if it is running, check --tls-* at both ends)"
+            if is_hang_up and security.uses_tls()
+            else cause
+        )
     return str(error) or type(error).__name__
 
 

@@ -1,6 +1,7 @@
 """A UCX worker and its endpoints: tagged two-sided messages, driven by the event loop."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from xxhash import xxh3_64_digest
 from kvrouterd.transport import native
 from kvrouterd.transport.sockets import cut_sockets
 from kvrouterd_client._wire import Bytes
+
+log = logging.getLogger(__name__)
 
 # Enough for UCX to read all that a socket can hold, and so reach its end.
 _DRAIN_STEPS = 1024
@@ -118,6 +121,8 @@ class Worker:
                 self._worker.progress_once()
                 if not inner.alive:
                     break
+        if inner.alive and endpoint.progressed_at_s and is_tcp(endpoint.transports):
+            log.warning("could not cut a link's socket, so UCX may crash if the peer has stopped reading")
         self.is_tainted |= inner.alive or native.has_unclaimed_message(self._worker.handle, discard=False)
         inner.close_blocking()
         self._closing[endpoint] = inner
@@ -163,14 +168,16 @@ class Worker:
         for _ in range(0 if self._worker is None else self.pace.progress_steps):
             if not (is_busy := self._worker.progress_once()):
                 break
-        try:
-            for batch in [each for each in self._batches if each.endpoint.advance(each)]:
-                self._batches.remove(batch)
+        for batch in [each for each in self._batches if each.endpoint.advance(each)]:
+            self._batches.remove(batch)
+            try:
                 batch.on_done(batch.error)
-        finally:
-            # Sleeping on the descriptor is safe only once the worker is armed.
-            if is_busy or not (self._scheduled or self._worker is None or self._worker.arm()):
-                self.schedule()
+            except Exception:  # Other links share this worker.
+                log.exception("a transfer's completion failed")
+                batch.endpoint.close()
+        # Sleeping on the descriptor is safe only once the worker is armed.
+        if is_busy or not (self._scheduled or self._worker is None or self._worker.arm()):
+            self.schedule()
         if self._closing:
             for endpoint in self._closing.keys() - {batch.endpoint for batch in self._batches}:
                 native.forget_cancelled(self._closing.pop(endpoint))

@@ -10,7 +10,7 @@ def test_bench_measures_a_given_pair_and_leaves_nothing(fleet):
     assert (
         report["bytes"] == 4 * 1_835_008 and report["transport"] == "tcp/lo" and report["remote_gb_per_s"] > 0
     )
-    assert moved(fleet.b, "source_write") == 2 * report["bytes"] + 100 * 1_835_008
+    assert moved(fleet.b, "source_write") == 3 * report["bytes"] + 100 * 1_835_008
     assert pool_pages(fleet.a, "host") == pool_pages(fleet.b, "host") == 0
 
     absent = command("bench", "--node", fleet.a.address, "--peer", address := free_address(), "--tokens", 64)

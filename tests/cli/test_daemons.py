@@ -101,7 +101,7 @@ def test_a_fresh_node_has_its_metrics_and_stops_cleanly(connect, cluster):
         assert node.metric(f"kvrouterd_{name}") == 0
     assert node.metric("kvrouterd_pool_capacity_bytes") == MIB
     assert node.metric("kvrouterd_build_info", role="node") == 1
-    for name in ("host.pool", "node.sock"):
+    for name in ("host.pool", "node.sock", "signal.sock"):
         assert stat.S_IMODE((node.folder / name).stat().st_mode) & 0o077 == 0
 
     hashes, reader = Engine(connect(node), 2).publish(2), Engine(connect(peer), 2)

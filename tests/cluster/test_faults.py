@@ -136,6 +136,14 @@ def test_threads_that_share_a_chunk_report_its_first_corrupt_page(connect, fleet
         assert reader.has_pages_of(writer, intact)
     assert sum(thread.name == "kvrouterd-copy" for thread in threading.enumerate()) >= 3
 
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    reader, hashes = Engine(connect(fleet.a), 16), writer.publish(16)
+    reader.wait_for(hashes)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert summary(reader.load(hashes)) == (16, "ok") and reader.has_pages_of(writer, 16)
+
 
 @pytest.mark.parametrize("layerwise", [False, True])
 def test_a_corrupt_page_comes_from_another_owner(connect, fleet, layerwise):
@@ -171,7 +179,7 @@ def stop_first(copy):
     def stopping(*arguments):
         CopyPlan.gather, CopyPlan.scatterer = originals
         signal.raise_signal(signal.SIGSTOP)
-        copy(*arguments)
+        return copy(*arguments)
     return stopping
 
 originals = CopyPlan.gather, CopyPlan.scatterer

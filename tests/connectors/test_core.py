@@ -15,7 +15,6 @@ DIGEST = hashlib.sha256(b"page").digest()
 
 def test_keys_convert_both_ways_and_one_way_to_the_router():
     assert keys.from_hex([DIGEST.hex()]) == [DIGEST]
-    assert keys.to_hex([DIGEST]) == [DIGEST.hex()]
     assert keys.to_offload_key(DIGEST, 258) == DIGEST + b"\0\0\1\2"
     assert keys.from_offload_key(DIGEST + b"\0\0\1\2") == (DIGEST, 258)
     assert keys.to_router([DIGEST], "vllm") == [int(DIGEST.hex(), 16) % 2**64]

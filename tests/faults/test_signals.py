@@ -109,3 +109,32 @@ def test_requests_that_overflow_the_socket_take_the_stream(connect, fleet):
     assert {summary(each) for each in loads[1::2]} == {(1, "ok")}
     assert {summary(each) for each in lookups} == {(64, "ok")}
     eventually(lambda: not fleet.a.metric("kvrouterd_claimed_pages"), 5)
+
+
+def test_signals_come_before_a_later_command_of_the_stream(fleet):
+    with session(fleet.a) as (stream, line, events):
+        # More than the node reads at once, where the kernel allows it.
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+        lookups = line.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4 // 16_384
+        with frozen(fleet.a.process):
+            line.sendall(b"".join(lookup(10 + each, 500) for each in range(lookups)))
+            line.sendall(frame(engine_pb2.SessionRequest(commands=[{"id": 2, "load": {"shelf": 7}}])))
+            stream.send(engine_pb2.SessionRequest(commands=[{"id": 3, "load": {"shelf": 7}}]))
+        assert next(event.id for event in events if event.id < 10) == 2
+
+
+@pytest.mark.parametrize("kind", ["too long for the socket", "direct"])
+def test_a_cancel_never_overtakes_a_load_on_the_stream(connect, fleet, kind):
+    client, pages = connect(fleet.a), 2000 if kind != "direct" else 4
+    writer = Engine(client, pages, page_bytes=64)
+    cache, hashes = writer.cache, writer.publish(pages)
+    if kind == "direct":
+        cache = client.allocate(model="test", page_tokens=16, layers=list(writer.kv))
+        assert summary(cache.load(hashes, range(pages))) == (pages, "ok")
+    signals, sent = client._connection.session()._signals, []
+    signals.send = lambda request, send=signals.send: send(request) and not sent.append(request)
+    with frozen(fleet.a.process):
+        cache.load(hashes, range(pages), timeout=600).cancel()
+    assert not sent
+    assert writer.cache.lookup(hashes).pages == pages
+    eventually(lambda: not fleet.a.metric("kvrouterd_claimed_pages"))

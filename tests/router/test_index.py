@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -82,6 +84,17 @@ def test_it_stays_right_while_it_grows_and_sweeps_and_leaves_nothing():
         pass
     assert index.pages == index._table.size == 0
     assert len(index._unused_sets) == len(index._holder_bits) - 1
+
+
+def test_shards_that_report_the_same_pages_one_at_a_time():
+    index, universe = Index(), np.random.default_rng(0).integers(2, 2**64, 600, dtype=np.uint64)
+    holders = [index.add_holder() for _ in range(8)]
+    for page, holder in product(range(600), holders):
+        index.add(holder, universe[page : page + 1])
+        if page % 2 and holder:
+            index.remove(holder - 1, universe[[page, page]])
+    even = bits(np.arange(600) % 2 == 0)
+    assert match(index, universe) == [{**dict.fromkeys(holders, even), holders[-1]: (1 << 600) - 1}]
 
 
 def test_queued_changes_keep_their_holders_and_their_order():

@@ -248,7 +248,7 @@ def test_another_protocol_version_is_named_and_file_modes_are_as_asked(cluster):
         pytest.raises(grpc.RpcError, match="speaks version 1"),
     ):
         router_pb2_grpc.RouterServiceStub(channel).ListNodes(router_pb2.ListNodesRequest(), metadata=newer)
-    for name in ("host.pool", "node.sock"):
+    for name in ("host.pool", "node.sock", "signal.sock"):
         assert stat.S_IMODE((node.folder / name).stat().st_mode) & 0o666 == 0o660
     node.stop()
     cluster.node(MIB, None, "--state-dir", str(node.folder)).wait_ready()

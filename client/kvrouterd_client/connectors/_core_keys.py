@@ -17,10 +17,6 @@ def from_hex(keys: Iterable[str]) -> list[bytes]:
         raise ValueError(f"a key must be a hexadecimal digest: {error}") from None
 
 
-def to_hex(hashes: Iterable[bytes]) -> list[str]:
-    return [page_hash.hex() for page_hash in hashes]
-
-
 def from_offload_key(key: bytes) -> tuple[bytes, int]:
     """The page hash and cache group in a key of vLLM's offloading tiers."""
     if len(key) <= _GROUP_BYTES:

@@ -11,9 +11,9 @@ from kvrouterd_client import Cache, Group, Load, Result, Status, Store
 from kvrouterd_client.connectors._core import Settings, Statistics, log
 from kvrouterd_client.connectors._core_namespace import Namespace
 
-# After waiting in vain for a daemon, the engine goes without it for this long.
 # The client's limit for one request. A longer prompt can reuse this much.
 _MAX_LOOKUP_PAGES = 1 << 18
+# After waiting in vain for a daemon, the engine goes without it for this long.
 _PAUSE_S = 5.0
 # A promise can be repeated for this long. Its claims last longer, so that they cover the load as well.
 _PROMISE_S, _HOLD_S = 5.0, 60.0
