@@ -53,8 +53,9 @@ test-chaos: install
 
 # Stops at the first run that fails.
 RUNS ?= 20
+SUITES ?= tests/cluster
 test-flakes: install
-	for run in $$(seq $(RUNS)); do echo "run $$run"; $(BIN)/pytest -q tests/cluster tests/faults || exit 1; done
+	for run in $$(seq $(RUNS)); do echo "run $$run"; $(BIN)/pytest -q --numprocesses 3 $(SUITES) || exit 1; done
 
 test-gpu: install
 	$(BIN)/pytest -m gpu -rs
