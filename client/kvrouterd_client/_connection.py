@@ -2,13 +2,12 @@
 
 import logging
 import os
-import queue
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from kvrouterd_client._deadlines import Deadlines
 from kvrouterd_client._endpoint import Endpoint
+from kvrouterd_client._helpers import Crew
 from kvrouterd_client._results import Status
 from kvrouterd_client._session import Session
 
@@ -21,9 +20,8 @@ class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self.deadlines = Deadlines()
         # Stores copy here, so that a large one does not hold up the session's loads.
-        # It is no executor, because those refuse work once the main thread has returned.
-        self.copies: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._copy, name="kvrouterd-store", daemon=True).start()
+        self.copies = Crew("kvrouterd-store")
+        self.copies.grow_to(1)
         self._endpoint = endpoint
         self._devices: set[Any] = set()
         self._process_id = os.getpid()
@@ -50,13 +48,8 @@ class Connection:
                 self._closed = True
             self._session.close("the client is closed", Status.CANCELLED)
             self.deadlines.close()
-            self.copies.put(None)
+            self.copies.close()
         return self._session
-
-    def _copy(self) -> None:
-        while work := self.copies.get():
-            work()
-            del work  # It would keep its client alive until the next store.
 
     def _log_change(self, failure: str | None) -> None:
         if failure and not self._warned:

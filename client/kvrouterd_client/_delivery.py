@@ -188,7 +188,8 @@ class Delivery:
             offsets[taken],
             None if self._options.hold_s or chunk.in_place else leg.slots[start:stop],
         )
-        parts = min(pages, 1 + session.helpers.count, pages * row_bytes // _MIN_PART_BYTES)
+        more_is_landing = bool(chunk.source) and (stop, bands.stop) != (len(leg.hashes), len(self.valid_pages))
+        parts = min(pages, session.helpers.width(more_is_landing), pages * row_bytes // _MIN_PART_BYTES)
         if parts < 2:
             return self._copy_part(rows_at, bands, offsets, digests, slots)
         cuts = [slice(pages * part // parts, pages * (part + 1) // parts) for part in range(parts)]

@@ -1,4 +1,4 @@
-"""Threads that share the checking and copying of a large chunk, since one core cannot fill a fast link."""
+"""Threads that copy beside the session's. They are no executors, which refuse work once the main thread ends."""
 
 import os
 import queue
@@ -12,22 +12,48 @@ Answer = TypeVar("Answer")
 MAX_HELPERS = 3
 
 
-class Helpers:
-    """They start at the first need. They are no executor, which refuses work after the main thread's end."""
+class Crew:
+    """Threads that take jobs from one queue."""
+
+    def __init__(self, name: str) -> None:
+        self.threads, self._name = 0, name
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+
+    def grow_to(self, threads: int) -> None:
+        while self.threads < threads:
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            self.threads += 1
+
+    def put(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+
+    def close(self) -> None:
+        for _ in range(self.threads):
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # It would keep its client, and the pool, alive.
+
+
+class Helpers(Crew):
+    """They share the checking and copying of a large chunk, since one core cannot fill a fast link."""
 
     def __init__(self) -> None:
-        self.count = min(MAX_HELPERS, len(os.sched_getaffinity(0)) - 1)
-        self._started = 0
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        super().__init__("kvrouterd-copy")
+        self._cores = len(os.sched_getaffinity(0))
+
+    def width(self, is_node_busy: bool) -> int:
+        """How many jobs are worth running at once. A node that is receiving needs a core itself."""
+        return min(1 + MAX_HELPERS, self._cores - is_node_busy)
 
     def run(self, jobs: Sequence[Callable[[], Answer]]) -> list[Answer]:
         """Does the first itself. All have ended when it returns or raises. One thread calls it."""
         try:
-            while self._started < len(jobs) - 1:
-                threading.Thread(target=self._work, name="kvrouterd-copy", daemon=True).start()
-                self._started += 1
+            self.grow_to(len(jobs) - 1)
         except RuntimeError:  # The process may have no more threads.
-            self.count = self._started
+            self._cores = 1 + self.threads
             return [job() for job in jobs]
         others = list(map(self._submit, jobs[1:]))
         try:
@@ -35,10 +61,6 @@ class Helpers:
         finally:
             wait(others)
         return [first, *(each.result() for each in others)]
-
-    def close(self) -> None:
-        for _ in range(self._started):
-            self._jobs.put(None)
 
     def _submit(self, job: Callable[[], Answer]) -> Future[Answer]:
         def run() -> None:
@@ -48,10 +70,5 @@ class Helpers:
                 future.set_exception(error)
 
         future: Future[Answer] = Future()
-        self._jobs.put(run)
+        self.put(run)
         return future
-
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            job()
-            del job  # It would keep its client, and the pool, alive.

@@ -25,7 +25,7 @@ from kvrouterd_client._identity import Shard, ShelfSpec
 from kvrouterd_client._proto import common_pb2
 from kvrouterd_client._wire import POOL_SHIFT, Flags, Integers
 
-_MAX_WINDOW_BYTES = 96 << 20
+_MAX_WINDOW_BYTES = 192 << 20
 
 
 class NodeContext:

@@ -21,7 +21,7 @@ from kvrouterd.node.context import NodeContext
 from kvrouterd.node.fetcher import Fetcher
 from kvrouterd.node.keeping import Keeper
 from kvrouterd.node.locator import Locator
-from kvrouterd.node.peer_link import MAX_PULL_PAGES
+from kvrouterd.node.peer_link import MAX_PULL_BYTES, MAX_PULL_PAGES
 from kvrouterd.node.staging import band_in
 from kvrouterd.node.supply import Obstacle, Supply
 from kvrouterd.serving.daemon import spawn
@@ -30,10 +30,9 @@ from kvrouterd.store.table import State
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._wire import POOL_SHIFT, Digests, Integers, leading_true, pack, split_hashes
 
-# Pieces start small, so that the client can start early, and double up to the size at which their
-# bookkeeping stops mattering.
-_FIRST_PIECE_BYTES = 2 << 20
-PIECE_BYTES = 32 << 20
+# Pieces start as a small part of the load, so that the client can start early. Each costs both nodes
+# about a millisecond, so they double up to the most that one pull may carry.
+_MIN_PIECE_BYTES, _FIRST_PIECE_SHARE = 2 << 20, 64
 _WINDOW_PIECES = 3
 # How long a load waits on a silent owner while another has the pages, and for room in the pool.
 _PATIENCE_S = 0.5
@@ -64,7 +63,7 @@ class Load:
         request: engine_pb2.Load,
         emit: Callable[[list[engine_pb2.Event]], None],
         slots: Integers | None = None,
-        max_piece_bytes: int = PIECE_BYTES,
+        max_piece_bytes: int = MAX_PULL_BYTES,
     ) -> None:
         """`slots` are the rows of an allocation, for a direct delivery. `emit` gets events with no id."""
         self.inherited: list[tuple[Shelf, list[bytes]]] = []
@@ -82,7 +81,8 @@ class Load:
         self._outcome: tuple[common_pb2.Status, str] = common_pb2.STATUS_OK, ""
         self._next_band = self._next_page = self._delivered_pages = 0
         self._max_piece_bytes = min(max_piece_bytes, node.window_bytes // _WINDOW_PIECES)
-        self._piece_bytes = min(_FIRST_PIECE_BYTES, self._max_piece_bytes)
+        first_piece_bytes = max(_MIN_PIECE_BYTES, len(hashes) * shelf.page_bytes // _FIRST_PIECE_SHARE)
+        self._piece_bytes = min(first_piece_bytes, self._max_piece_bytes)
         self._ahead: deque[_Piece] = deque()
         self._lent: deque[_Piece] = deque()
         self._is_over = self._is_woken = False

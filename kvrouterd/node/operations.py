@@ -17,9 +17,10 @@ from kvrouterd.node.allocations import Allocation, Allocations
 from kvrouterd.node.context import NodeContext
 from kvrouterd.node.fetcher import Fetcher
 from kvrouterd.node.intake import Intake
-from kvrouterd.node.load import PIECE_BYTES, Load
+from kvrouterd.node.load import Load
 from kvrouterd.node.locator import Locator
 from kvrouterd.node.lookup import look_up
+from kvrouterd.node.peer_link import MAX_PULL_BYTES
 from kvrouterd.node.settling import tell_owners
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.store.shelf import ABSENT, Shelf
@@ -285,7 +286,7 @@ class Operations:
         shelf, emit = self._page_shelf(request), partial(self._emit_for_load, operation)
         if (slots := self._slot_rows(request.slots, shelf)) is not None:
             service.allocations.check_unpublished(slots)
-        piece_bytes = streaming.PIECE_BYTES if self.is_streamed else PIECE_BYTES
+        piece_bytes = streaming.PIECE_BYTES if self.is_streamed else MAX_PULL_BYTES
         load = Load(self._node, service.fetcher, service.locator, shelf, request, emit, slots, piece_bytes)
         self.loads[operation] = load
         self._lapses[operation] = self._node.loop.call_later(lapse_s, self._lapse, operation)
