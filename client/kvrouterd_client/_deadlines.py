@@ -10,14 +10,15 @@ class Deadlines:
     """One thread, which sleeps until the earliest deadline, and for good when there is none."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._due_s: dict[Callable[[], None], float] = {}
         self._wake_at_s = math.inf
         self._closed = False
         threading.Thread(target=self._run, name="kvrouterd-deadlines", daemon=True).start()
 
     def add(self, due_s: float, expire: Callable[[], None]) -> None:
-        with self._changed:
+        with self._lock:
             self._due_s[expire] = due_s
             # Most deadlines are later than the one being slept on, and cost no wake-up.
             if due_s < self._wake_at_s:
@@ -25,11 +26,11 @@ class Deadlines:
                 self._changed.notify()
 
     def discard(self, expire: Callable[[], None]) -> None:
-        with self._changed:
+        with self._lock:
             self._due_s.pop(expire, None)
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify()
 
@@ -38,7 +39,7 @@ class Deadlines:
             pass
 
     def _expire_next(self) -> bool:
-        with self._changed:
+        with self._lock:
             while not self._closed and (wait_s := self._wake_at_s - time.monotonic()) > 0:
                 self._changed.wait(None if wait_s == math.inf else wait_s)
             now_s = time.monotonic()

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
 from typing import Any
 
 from kvrouterd_client._arguments import check_layer
@@ -88,7 +87,7 @@ class Loading(Operation[Result]):
 
     def released(self, timeout_s: float) -> bool:
         deadline_s = time.monotonic() + timeout_s
-        if wait([self.future], timeout_s).not_done:
+        if not self.ending.wait(timeout_s):
             return False
         assert self._deliveries
         # The node writes a page's slot once, so those of valid pages are safe already.
@@ -100,12 +99,12 @@ class Loading(Operation[Result]):
         while unsafe:
             with self._lock:
                 fence = self._fence
-                if not fence or (fence.future.done() and fence.future.result().status is not Status.OK):
+                if not fence or (fence.ending.is_set and fence.ending.result().status is not Status.OK):
                     fence = self._fence = Retracting(self._scope, _FENCE_S, unsafe)
                     fence.start()
-            if wait([fence.future], max(0, deadline_s - time.monotonic())).not_done:
+            if not fence.ending.wait(deadline_s - time.monotonic()):
                 return False
-            if fence.future.result().status is Status.OK:
+            if fence.ending.result().status is Status.OK:
                 break
             if time.monotonic() + _FENCE_RETRY_S > deadline_s:
                 return False

@@ -5,12 +5,12 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
 from kvrouterd_client._connection import Connection
+from kvrouterd_client._ending import Ending
 from kvrouterd_client._layout import Layout
 from kvrouterd_client._results import Result, Status
 from kvrouterd_client._session import Handler, Session
@@ -36,9 +36,7 @@ class Operation(ABC, Generic[Outcome]):
     session: Session
 
     def __init__(self, scope: Scope, timeout_s: float) -> None:
-        self.future: Future[Outcome] = Future()
-        # A running future cannot be cancelled from outside, which would report an end too early.
-        self.future.set_running_or_notify_cancel()
+        self.ending: Ending[Outcome] = Ending()
         self._scope, self._connection, self.layout = scope, scope.connection, scope.layout
         self._timeout_s = timeout_s
         self._deadline_s = time.monotonic() + timeout_s
@@ -117,4 +115,4 @@ class Operation(ABC, Generic[Outcome]):
             self.session.forget(operation_id)
         self._connection.deadlines.discard(self._expire)
         self.session.dismiss(self)
-        self.future.set_result(result)
+        self.ending.set(result)

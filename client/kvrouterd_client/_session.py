@@ -6,13 +6,13 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import grpc
 
+from kvrouterd_client._ending import Ending
 from kvrouterd_client._endpoint import Endpoint
 from kvrouterd_client._extent import Extent
 from kvrouterd_client._helpers import Helpers
@@ -39,7 +39,7 @@ Handler = Callable[[engine_pb2.Event], None]
 
 
 class Stoppable(Protocol):
-    future: Future[Any]
+    ending: Ending[Any]
 
     def stop(self, status: Status, detail: str) -> None: ...
 
@@ -193,8 +193,9 @@ class Session:
         self._unsent.put(None)
         self.greeted.set()
         with self._lock:
-            copying = [operation.future for operation in self._operations]
-        wait(copying)
+            copying = list(self._operations)
+        for operation in copying:
+            operation.ending.wait()
         self.helpers.close()
         if self._signals:
             self._signals.close()

@@ -20,11 +20,11 @@ class Transfer(Generic[Outcome]):
         operation.start()
 
     def done(self) -> bool:
-        return self._operation.future.done()
+        return self._operation.ending.is_set
 
     def result(self) -> Outcome:
         """Waits for the end, which comes by the operation's timeout. A cache failure never raises."""
-        return self._operation.future.result()
+        return self._operation.ending.result()
 
     def cancel(self) -> None:
         """Asks for an early end, without waiting for it."""
@@ -32,7 +32,7 @@ class Transfer(Generic[Outcome]):
 
     def __await__(self) -> Generator[Any, None, Outcome]:
         try:
-            return (yield from asyncio.wrap_future(self._operation.future).__await__())
+            return (yield from self._operation.ending.await_result().__await__())
         except asyncio.CancelledError:
             self.cancel()
             raise
