@@ -1,6 +1,5 @@
 """Checks of what callers pass. Misuse raises here, at once, and never from a transfer."""
 
-import contextlib
 import json
 import struct
 from numbers import Integral, Real
@@ -23,8 +22,10 @@ def integers(name: str, values: Any) -> Integers:
     """Returns a private copy of a list, range, numpy array or torch tensor."""
     if type(values) is list and values and type(values[0]) is int:
         # Several times as fast as numpy's own conversion.
-        with contextlib.suppress(struct.error, TypeError):
+        try:
             return np.frombuffer(bytearray(struct.pack(f"{len(values)}q", *values)), np.int64)
+        except (struct.error, TypeError):
+            pass
     try:
         array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
     except (ValueError, TypeError):
@@ -70,8 +71,8 @@ def check_slots(slots: Integers, slot_count: int, written: bool) -> None:
     for slot in (ordered.item(0), ordered.item(-1)):
         if not 0 <= slot < slot_count:
             raise IndexError(f"slot {slot} is out of range: the tensors have slots 0 to {slot_count - 1}")
-    if written and len(slots) > 1 and len(repeats := (ordered[1:] == ordered[:-1]).nonzero()[0]):
-        raise ValueError(f"slot {ordered[repeats[0]]} is given for two pages of one load")
+    if written and len(slots) > 1 and (at := (ordered[1:] == ordered[:-1]).tobytes().find(1)) >= 0:
+        raise ValueError(f"slot {ordered[at]} is given for two pages of one load")
 
 
 def check_layer(layer: Any, layer_count: int) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from kvrouterd_client._arguments import check_layer
-from kvrouterd_client._delivery import Delivery, LoadOptions, chunk_pages
+from kvrouterd_client._chunks import chunk_pages
+from kvrouterd_client._delivery import Delivery, LoadOptions
 from kvrouterd_client._loading import Loading
 from kvrouterd_client._operation import Scope
 from kvrouterd_client._results import Result, Status
@@ -25,7 +26,7 @@ class Claiming(Loading):
 
     def view(self, page: int, layer: int) -> Any:
         check_layer(layer, self.layout.layer_count)
-        if not 0 <= page < (pages := self.future.result().pages):
+        if not 0 <= page < (pages := self.ending.result().pages):
             raise IndexError(f"page {page} is out of range: the claim has {pages} pages")
         if self._released:
             raise ValueError("the claim has been released, or its hold has passed")
@@ -48,7 +49,7 @@ class Claiming(Loading):
 
     def release(self) -> bool:
         self.stop(Status.CANCELLED, "released by the caller")
-        self.future.result()
+        self.ending.wait()
         return self._let_go()
 
     def _let_go(self) -> bool:

@@ -1,21 +1,16 @@
-"""One leg of a load: checks each chunk in the pool, copies it into the slots, and releases it."""
+"""One leg of a load: asks for it, takes each chunk in turn, and asks again after a corrupt page."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from operator import eq
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from kvrouterd_client._copying import RowsAt, stretches
-from kvrouterd_client._identity import band_digests
+from kvrouterd_client._chunks import ChunkCopy, chunk_pages
 from kvrouterd_client._layout import Leg
-from kvrouterd_client._mapping import MappedPools, rows_in
 from kvrouterd_client._operation import Operation
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._results import WIRE_STATUS, Status, status_from_wire
-from kvrouterd_client._wire import Digests, Integers, fill_hashes, unpack_digests, unpack_integers
+from kvrouterd_client._wire import fill_hashes, unpack_digests
 
 # Each corrupt page, or lapsed claim, costs one. The next attempt asks another source.
 _MAX_ATTEMPTS = 4
@@ -33,16 +28,6 @@ class LoadOptions(NamedTuple):
     hold_s: float = 0.0
     # Whether the node may write the slots itself, where it allocated them.
     direct: bool = False
-
-
-def chunk_pages(
-    pools: MappedPools | None, chunk: engine_pb2.Chunk, row_bytes: int
-) -> tuple[RowsAt, Integers]:
-    """How to view a chunk's pages, and their offsets: in the pools, or else in the chunk itself."""
-    offsets = unpack_integers(chunk.offsets)
-    if pools:
-        return pools.rows, offsets
-    return partial(rows_in, np.frombuffer(chunk.data, np.uint8)), row_bytes * np.arange(len(offsets))
 
 
 class Delivery:
@@ -179,59 +164,28 @@ class Delivery:
         """Copies the leg's pages from `start` to `stop`, and returns how many leading ones were intact."""
         leg, session, pages = self.leg, self._load.session, stop - start
         bands = range(chunk.first_band, chunk.first_band + chunk.bands)
-        taken = slice(skipped_pages, skipped_pages + pages)
-        digests = unpack_digests(chunk.checksums).reshape(-1, len(bands))[taken]
-        digests = digests ^ leg.spec.checksum_masks(leg.hashes[start:stop])[:, bands.start : bands.stop]
+        checksums = unpack_digests(chunk.checksums).tolist()[skipped_pages * len(bands) :][
+            : pages * len(bands)
+        ]
         row_bytes = leg.spec.band_starts[bands.stop] - leg.spec.band_starts[bands.start]
         rows_at, offsets = chunk_pages(session.pools, chunk, row_bytes)
-        offsets, slots = (
-            offsets[taken],
+        copy = ChunkCopy(
+            leg,
+            rows_at,
+            offsets[skipped_pages : skipped_pages + pages],
+            bands,
+            leg.spec.unmask(leg.hashes[start:stop], bands, checksums) if session.verify_checksums else None,
             None if self._options.hold_s or chunk.in_place else leg.slots[start:stop],
+            bool(session.pools and session.pools.is_pinned),
         )
-        more_is_landing = bool(chunk.source) and (stop, bands.stop) != (len(leg.hashes), len(self.valid_pages))
-        parts = min(pages, session.helpers.width(more_is_landing), pages * row_bytes // _MIN_PART_BYTES)
+        if (parts := min(pages, pages * row_bytes // _MIN_PART_BYTES)) > 1:
+            is_last = stop == len(leg.hashes) and bands.stop == len(self.valid_pages)
+            parts = min(parts, session.helpers.width(is_node_busy=bool(chunk.source) and not is_last))
         if parts < 2:
-            return self._copy_part(rows_at, bands, offsets, digests, slots)
-        cuts = [slice(pages * part // parts, pages * (part + 1) // parts) for part in range(parts)]
-        jobs = [
-            partial(
-                self._copy_part,
-                rows_at,
-                bands,
-                offsets[cut],
-                digests[cut],
-                slots if slots is None else slots[cut],
-            )
-            for cut in cuts
-        ]
-        ends = (cut.start + intact for cut, intact in zip(cuts, session.helpers.run(jobs), strict=True))
-        return next((end for cut, end in zip(cuts, ends, strict=True) if end < cut.stop), pages)
-
-    def _copy_part(
-        self, rows_at: RowsAt, bands: range, offsets: Integers, digests: Digests, slots: Integers | None
-    ) -> int:
-        """Without slots, it only checks. Returns how many leading pages were intact."""
-        plan, session, starts = self.leg.plan, self._load.session, self.leg.spec.band_starts
-        origin, is_pinned = starts[bands.start], bool(session.pools and session.pools.is_pinned)
-        for start, pages, step in stretches(rows_at, offsets, starts[bands.stop] - origin, len(bands)):
-            taken, work = slice(start, start + len(pages)), []
-            for band, expected in zip(bands, digests[taken].T.tolist(), strict=True):
-                rows = pages[:, starts[band] - origin : starts[band + 1] - origin]
-                scatter = None if slots is None else plan.scatterer(band, rows, slots[taken], is_pinned)
-                work.append((rows, expected, scatter))
-            intact = len(pages)
-            for first in range(0, len(pages), step):
-                for rows, expected, scatter in work:
-                    last = min(first + step, intact)
-                    if session.verify_checksums and last > first:
-                        found = band_digests(plan.streams.readable(rows[first:last]))
-                        if found != expected[first:last]:
-                            intact = last = first + list(map(eq, found, expected[first:last])).index(False)
-                    if scatter and last > first:
-                        scatter(first, last)
-                if intact < len(pages):
-                    return start + intact
-        return len(offsets)
+            return copy.run(0, pages)
+        cuts = [(pages * part // parts, pages * (part + 1) // parts) for part in range(parts)]
+        ends = session.helpers.run([partial(copy.run, *cut) for cut in cuts])
+        return next((end for (_, wanted), end in zip(cuts, ends, strict=True) if end < wanted), pages)
 
     def _try_again(self, status: Status, detail: str) -> None:
         self._close_attempt(status)

@@ -1,4 +1,4 @@
-"""Threads that copy beside the session's. They are no executors, which refuse work once the main thread ends."""
+"""Threads that copy beside the session's. An executor would refuse work once the main thread has ended."""
 
 import os
 import queue
@@ -46,7 +46,7 @@ class Helpers(Crew):
 
     def width(self, is_node_busy: bool) -> int:
         """How many jobs are worth running at once. A node that is receiving needs a core itself."""
-        return min(1 + MAX_HELPERS, self._cores - is_node_busy)
+        return min(1 + MAX_HELPERS, self._cores - is_node_busy) or 1
 
     def run(self, jobs: Sequence[Callable[[], Answer]]) -> list[Answer]:
         """Does the first itself. All have ended when it returns or raises. One thread calls it."""

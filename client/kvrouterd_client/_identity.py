@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import accumulate, repeat
@@ -99,12 +99,25 @@ class ShelfSpec:
 
     def page_keys(self, hashes: Sequence[bytes]) -> Digests:
         """64 bits for each page, which differ between shelves."""
-        seeds = repeat(int.from_bytes(self.id[:8], "little"))
-        return np.fromiter(map(xxh3_64_intdigest, hashes, seeds), np.uint64, len(hashes))
+        return np.fromiter(self._page_keys(hashes), np.uint64, len(hashes))
 
     def checksum_masks(self, hashes: Sequence[bytes]) -> Digests:
         """A checksum is its band's digest XOR this, so that intact bytes of another page fail too."""
         return self.page_keys(hashes)[:, None] ^ _BAND_NUMBERS[: len(self.band_bytes)]
+
+    def unmask(self, hashes: Sequence[bytes], bands: range, checksums: list[int]) -> list[list[int]]:
+        """Each band's digests, from the checksums of those bands of one page after another."""
+        keys = list(self._page_keys(hashes))
+        return [
+            [
+                key ^ band ^ checksum
+                for key, checksum in zip(keys, checksums[column :: len(bands)], strict=True)
+            ]
+            for column, band in enumerate(bands)
+        ]
+
+    def _page_keys(self, hashes: Sequence[bytes]) -> Iterator[int]:
+        return map(xxh3_64_intdigest, hashes, repeat(int.from_bytes(self.id[:8], "little")))
 
 
 def band_digests(rows: Any) -> list[int]:
@@ -148,6 +161,8 @@ def router_keys(hashes: Bytes, namespace: bytes) -> Digests:
 
 
 def padded(hashes: Sequence[bytes]) -> Bytes:
+    if len(joined := b"".join(hashes)) == MAX_HASH_BYTES * len(hashes):
+        return np.frombuffer(joined, np.uint8).reshape(-1, MAX_HASH_BYTES)
     return np.array(hashes, _PADDED_HASH).view(np.uint8).reshape(-1, MAX_HASH_BYTES)
 
 

@@ -16,7 +16,7 @@ from kvrouterd_client._wire import Flags, Integers, leading_true, runs
 MAX_GROUPS = 64
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Leg:
     """Consecutive pages of a request, from one shelf to their slots or back."""
 
@@ -67,7 +67,8 @@ class Layout:
         )
         self.extents: dict[bytes, Extent] = {}
         self._sources: dict[tuple[int, int], list[tuple[ShelfSpec, CopyPlan]]] = {}
-        self.specs = [self.sources(index, group.shards)[0][0] for index, group in enumerate(self.groups)]
+        own = [self.sources(index, group.shards)[0] for index, group in enumerate(self.groups)]
+        self.specs, self._own_plans = [spec for spec, _ in own], [plan for _, plan in own]
 
     @cached_property
     def keeps_every_page(self) -> bool:
@@ -116,17 +117,14 @@ class Layout:
 
     def own_legs(self, hashes: list[bytes], slots: Sequence[Integers], tokens: int) -> list[Leg]:
         """The legs of this rank's own shelves: for each group, the pages needed after `tokens` tokens."""
-        return [
-            leg
-            for index, first_page in enumerate(self.first_pages(tokens))
-            for leg in self.legs(
-                index,
-                self.groups[index].shards,
-                range(first_page, len(hashes)),
-                lambda _: hashes,
-                slots[index],
+        legs = []
+        for index, first_page in enumerate(self.first_pages(tokens)):
+            group, spec, plan = self.groups[index], self.specs[index], self._own_plans[index]
+            leg_slots = slots[index][len(slots[index]) - len(hashes) + first_page :]
+            legs.append(
+                Leg(group, spec, plan, first_page, hashes[first_page:], leg_slots, self.extents.get(spec.id))
             )
-        ]
+        return legs
 
     def counted_pages(self, tokens: int, progress: Iterator[tuple[Leg, int]]) -> int:
         """The usable prefix, given how many pages of each leg are done."""

@@ -44,6 +44,7 @@ Digests: TypeAlias = NDArray[np.uint64]
 Flags: TypeAlias = NDArray[np.bool_]
 Bytes: TypeAlias = NDArray[np.uint8]
 
+_DIGEST, _INTEGER = np.dtype("<u8"), np.dtype("<i8")
 _HASH_TYPES = {length: np.dtype(f"V{length}") for length in range(MIN_HASH_BYTES, MAX_HASH_BYTES + 1)}
 
 
@@ -53,17 +54,15 @@ def unix_target(path: Path) -> str:
 
 
 def pack(values: NDArray[Any]) -> bytes:
-    return values.astype("<u8", copy=False).tobytes()
+    return values.astype(_DIGEST, copy=False).tobytes()
 
 
 def unpack_digests(packed: bytes) -> Digests:
-    if len(packed) % 8:
-        raise ValueError(f"a packed array has {len(packed)} bytes, which is not a multiple of 8")
-    return np.frombuffer(packed, "<u8")
+    return _unpack(packed, _DIGEST)
 
 
 def unpack_integers(packed: bytes) -> Integers:
-    return unpack_digests(packed).view(np.int64)
+    return _unpack(packed, _INTEGER)
 
 
 def check_hashes(hashes: Sequence[bytes]) -> list[bytes]:
@@ -73,15 +72,17 @@ def check_hashes(hashes: Sequence[bytes]) -> list[bytes]:
     checked = list(hashes)
     if not checked:
         return checked
-    if others := set(map(type, checked)) - {bytes}:
-        for kind in others:
+    # Counting in a list takes half as long as making a set.
+    if list(map(type, checked)).count(bytes) < len(checked):
+        for kind in set(map(type, checked)):
             if not issubclass(kind, bytes | bytearray | memoryview):
                 raise ValueError(f"each page hash must be bytes, not {kind.__name__}")
         checked = list(map(bytes, checked))
-    lengths = sorted(set(map(len, checked)))
-    for length in lengths:
-        _check_hash_length(length)
-    if len(lengths) > 1:
+    lengths = list(map(len, checked))
+    _check_hash_length(lengths[0])
+    if lengths.count(lengths[0]) < len(checked):
+        for length in (lengths := sorted(set(lengths))):
+            _check_hash_length(length)
         raise ValueError(f"the page hashes of one request must have one length, not {lengths} bytes")
     _check_page_count(len(checked))
     _check_distinct(checked)
@@ -114,10 +115,7 @@ def split_hashes(message: common_pb2.PageHashes) -> list[bytes]:
 
 
 def leading_true(flags: Flags) -> int:
-    if not len(flags):
-        return 0
-    first_false = int(flags.argmin())
-    return len(flags) if flags[first_false] else first_false
+    return first_false if (first_false := flags.tobytes().find(0)) >= 0 else len(flags)
 
 
 def runs(values: NDArray[Any], step: int) -> list[tuple[int, int]]:
@@ -126,6 +124,12 @@ def runs(values: NDArray[Any], step: int) -> list[tuple[int, int]]:
         return [(0, 1)] * len(values)
     cuts = ((values[1:] - values[:-1] != step).nonzero()[0] + 1).tolist()
     return list(zip([0, *cuts], [*cuts, len(values)], strict=True))
+
+
+def _unpack(packed: bytes, word: np.dtype[Any]) -> NDArray[Any]:
+    if len(packed) % 8:
+        raise ValueError(f"a packed array has {len(packed)} bytes, which is not a multiple of 8")
+    return np.frombuffer(packed, word)
 
 
 def _check_hash_length(length: int) -> None:

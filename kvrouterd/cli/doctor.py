@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
 from kvrouterd.cli import machine
 from kvrouterd.cli.daemons import prepare
@@ -149,7 +148,7 @@ async def _check_peer(address: str, transport: Transport, require_rdma: bool) ->
                 pull = peer_pb2.Pull(
                     hashes=join_hashes([bytes(8)]), message_pages=[1], first_tag=secrets.randbits(63)
                 )
-                buffers = [peer_link.frame_buffer(1), np.zeros(1, np.uint8)]
+                buffers = [peer_link.frame_buffer(1), memoryview(bytearray(1))]
                 endpoint.receive(buffers, pull.first_tag, arrivals.put_nowait)
                 endpoint.send([peer_link.frame(pull)], theirs.pull_tag, lambda _: None)
                 if cause := await arrivals.get():

@@ -8,12 +8,10 @@ from typing import Any
 import grpc
 import numpy as np
 
-from kvrouterd.node.context import NodeContext
-from kvrouterd.node.fetcher import Fetcher
 from kvrouterd.node.fleet import Fleet, outcome_of, seconds_until
 from kvrouterd.node.load import Load
-from kvrouterd.node.locator import Locator
 from kvrouterd.node.pins import MAX_SHARE
+from kvrouterd.node.services import Services
 from kvrouterd.serving.streams import StreamError
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd_client._identity import ShelfSpec, any_of
@@ -33,8 +31,8 @@ _CLEAR_PAGES = 8192
 
 
 class ControlService:
-    def __init__(self, node: NodeContext, fetcher: Fetcher, locator: Locator, fleet: Fleet) -> None:
-        self._node, self._fetcher, self._locator, self._fleet = node, fetcher, locator, fleet
+    def __init__(self, services: Services, fleet: Fleet) -> None:
+        self._services, self._node, self._fleet = services, services.node, fleet
         self._calls = 0
 
     async def Prefetch(
@@ -138,7 +136,7 @@ class ControlService:
         for shelf in await self._shelves(pages, deadline_s):
             available = shelf.find(hashes) != ABSENT
             if not available.all():
-                located = await self._locator.locate(
+                located = await self._services.locator.locate(
                     shelf.spec, hashes, seconds_until(deadline_s), pages.hint_json
                 )
                 available |= any_of(
@@ -187,10 +185,7 @@ class ControlService:
         request = engine_pb2.Load(
             hashes=join_hashes(hashes), timeout_ms=timeout_ms, keep=True, hint_json=hint_json
         )
-        load, status = (
-            Load(self._node, self._fetcher, self._locator, shelf, request, emit),
-            common_pb2.STATUS_CANCELLED,
-        )
+        load, status = Load(self._services, shelf, request, emit), common_pb2.STATUS_CANCELLED
         try:
             load.advance()
             status = (await ended).status

@@ -14,9 +14,9 @@ from kvrouterd.node.fetcher import Fetcher
 from kvrouterd.node.fleet import Fleet
 from kvrouterd.node.inventory import Inventory
 from kvrouterd.node.locator import Locator
-from kvrouterd.node.operations import Services
 from kvrouterd.node.recovery import recover
 from kvrouterd.node.routers import Routers
+from kvrouterd.node.services import Services
 from kvrouterd.node.session import EngineService
 from kvrouterd.node.signals import signal_server
 from kvrouterd.node.source import PeerService
@@ -82,10 +82,9 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         status = StatusService(node, identity.address, fetcher, routers, inventory)
         locator = Locator(routers, identity, node.metrics)
         signals = stack.enter_context(signal_server(settings.state_dir))
-        engines = EngineService(
-            Services(node, fetcher, locator, allocations), signals, settings.verify_checksums
-        )
-        control = ControlService(node, fetcher, locator, Fleet(node, routers, locator, identity.address))
+        services = Services(node, fetcher, locator, allocations)
+        engines = EngineService(services, signals, settings.verify_checksums)
+        control = ControlService(services, Fleet(node, routers, locator, identity.address))
         if settings.client_listen:
             remote = {add_engine_service: replace(engines, streams_only=True), add_control_service: control}
             await stack.enter_async_context(grpc_server(settings.client_listen, remote))

@@ -73,8 +73,7 @@ class Fetcher:
     def claim_local(self, shelf: Shelf, hashes: list[bytes]) -> Batch:
         """Claims the leading pages that are here, and alike. The first must be here."""
         store = self._node.store
-        rows = shelf.find(hashes)
-        rows = rows[: leading_true(rows != ABSENT)]
+        rows = shelf.find_leading(hashes)
         kind = store.table.state[rows] + (store.table.offset[rows] >> POOL_SHIFT << 8)
         rows = rows[: leading_true(kind == kind[0])]
         store.claim(rows)
@@ -234,8 +233,10 @@ class Fetcher:
                 holder.wake()
         self._release_if_unheld(batch)
         for holder in batch.holders.copy():
-            # A failure may have been found by a load that is advancing.
-            holder.wake() if batch.failure else holder.advance()
+            if batch.failure:  # It may have been found by a load that is advancing.
+                holder.wake()
+            else:
+                holder.advance()
 
     def _landing_rows(
         self, shelf: Shelf, pages: int, target: Region | Integers, is_copy: bool = False
@@ -270,7 +271,7 @@ class Fetcher:
         if batch.origin is not None:
             self._node.release(batch.rows)
             pages = batch.origin
-        if len(transient := pages[store.table.state[pages] == State.TRANSIENT]):
+        if len(transient := store.transient(pages)):
             shelf, hashes = store.table.shelf[pages[0]], batch.hashes[: len(pages)]
             if batch.linger and self._may_linger:
                 self._node.loop.call_later(_LINGER_S, self.retire, shelf, hashes)

@@ -17,11 +17,9 @@ from typing import Any
 import numpy as np
 
 from kvrouterd.node.batch import Batch
-from kvrouterd.node.context import NodeContext
-from kvrouterd.node.fetcher import Fetcher
 from kvrouterd.node.keeping import Keeper
-from kvrouterd.node.locator import Locator
 from kvrouterd.node.peer_link import MAX_PULL_BYTES, MAX_PULL_PAGES
+from kvrouterd.node.services import Services
 from kvrouterd.node.staging import band_in
 from kvrouterd.node.supply import Obstacle, Supply
 from kvrouterd.serving.daemon import spawn
@@ -50,15 +48,17 @@ class _Piece:
     first_page: int
     pages: int
 
+    @property
+    def taken(self) -> slice:
+        return slice(self.first_index, self.first_index + self.pages)
+
 
 class Load:
     """It starts at the first `advance`. That is a plain call, since a task would delay every piece."""
 
     def __init__(
         self,
-        node: NodeContext,
-        fetcher: Fetcher,
-        locator: Locator,
+        services: Services,
         shelf: Shelf,
         request: engine_pb2.Load,
         emit: Callable[[list[engine_pb2.Event]], None],
@@ -68,7 +68,8 @@ class Load:
         """`slots` are the rows of an allocation, for a direct delivery. `emit` gets events with no id."""
         self.inherited: list[tuple[Shelf, list[bytes]]] = []
         self.is_claim = request.hold_ms > 0
-        self._node, self._fetcher, self._shelf, self._emit = node, fetcher, shelf, emit
+        self._node = node = services.node
+        self._fetcher, self._shelf, self._emit = services.fetcher, shelf, emit
         self._hashes = hashes = split_hashes(request.hashes)
         self._started_s, self._timeout_s = time.monotonic(), request.timeout_ms / 1000
         self._slots, self._region = slots, node.memory_region(request.pool)
@@ -85,6 +86,8 @@ class Load:
         self._piece_bytes = min(first_piece_bytes, self._max_piece_bytes)
         self._ahead: deque[_Piece] = deque()
         self._lent: deque[_Piece] = deque()
+        # Lent pieces whose bookkeeping waits until the client has been told, so that it overlaps the copy.
+        self._unnoted: deque[_Piece] = deque()
         self._is_over = self._is_woken = False
         self._job: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -93,9 +96,7 @@ class Load:
         keep = False if slots is not None else request.keep if request.HasField("keep") else None
         self._keeper = Keeper(node, shelf, hashes, rows, self._use, self._region, keep, self._passes > 1)
         self._local_rows = None if rows is None else self._protect_local_pages(rows)
-        self._supply = Supply(
-            node, fetcher, locator, shelf, hashes, request, self._region, slots, self._keeper
-        )
+        self._supply = Supply(services, shelf, hashes, request, self._region, slots, self._keeper)
         node.loads.add(self)
 
     def advance(self) -> None:
@@ -111,6 +112,7 @@ class Load:
             else:
                 if events:
                     self._emit(events)
+                    self._note_arrivals()
                 if not (self._timer or self._is_over):
                     wait_s = max(_TICK_S, min(remaining_s, self._patience_s / 4))
                     self._timer = self._node.loop.call_later(wait_s, self._on_timer)
@@ -119,6 +121,7 @@ class Load:
         last.end.pages, (last.end.status, last.end.detail) = self._end_page, self._outcome
         self._is_over, self._next_band = True, self._passes
         self._emit(events)
+        self._note_arrivals()
         self._stop()
 
     def wake(self) -> None:
@@ -152,6 +155,7 @@ class Load:
     def release_oldest(self) -> None:
         if not self._lent:
             raise ValueError("a release came with no chunk to release")
+        self._note_arrivals()
         self._fetcher.leave(self._lent.popleft().batch, self)
         self.wake()
 
@@ -309,21 +313,15 @@ class Load:
             self._rewind(piece.band, piece.first_page + piece.pages)
         if piece.pages:
             self._lent.append(piece)
+            self._unnoted.append(piece)
             events.append(self._chunk(piece))
         else:
             self._fetcher.leave(batch, self)
 
     def _chunk(self, piece: _Piece) -> engine_pb2.Event:
         node, batch, first_page = self._node, piece.batch, piece.first_page
-        taken = slice(piece.first_index, piece.first_index + piece.pages)
-        rows, shelf = batch.rows[taken], self._shelf_of(piece.band)
-        if batch.origin is None and not batch.in_place:
-            node.store.policy.touch(rows, self._use, np.arange(first_page, first_page + piece.pages))
-        self._keeper.arrived(batch, taken, piece.band, first_page)
-        source = "remote" if batch.remote else "local"
-        node.metrics.transfer_bytes[f"{source}_deliver"] += len(rows) * shelf.page_bytes
+        rows, shelf = batch.rows[piece.taken], self._shelf_of(piece.band)
         if piece.band == self._passes - 1:
-            node.metrics.load_pages[source] += len(rows)
             self._delivered_pages += len(rows)
         offsets, columns = band_in(node, shelf, rows)
         chunk = (event := engine_pb2.Event()).chunk
@@ -331,6 +329,19 @@ class Load:
         chunk.offsets, chunk.checksums = pack(offsets), pack(node.store.table.checksums[rows, columns])
         chunk.source, chunk.in_place = batch.link.incarnation if batch.link else 0, batch.in_place
         return event
+
+    def _note_arrivals(self) -> None:
+        node = self._node
+        while self._unnoted:
+            batch, first_page = (piece := self._unnoted.popleft()).batch, piece.first_page
+            if batch.origin is None and not batch.in_place:
+                positions = np.arange(first_page, first_page + piece.pages)
+                node.store.policy.touch(batch.rows[piece.taken], self._use, positions)
+            self._keeper.arrived(batch, piece.taken, piece.band, first_page)
+            source, page_bytes = "remote" if batch.remote else "local", self._shelf_of(piece.band).page_bytes
+            node.metrics.transfer_bytes[f"{source}_deliver"] += piece.pages * page_bytes
+            if piece.band == self._passes - 1:
+                node.metrics.load_pages[source] += piece.pages
 
     def _rewind(self, band: int, page: int) -> None:
         self._next_band, self._next_page = band, page

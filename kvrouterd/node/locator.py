@@ -1,6 +1,5 @@
 """Finds who holds pages: from the router, or from the source that a hint names."""
 
-import asyncio
 import logging
 import random
 import time
@@ -104,8 +103,7 @@ class Locator:
             query = peer_pb2.SurveyQuery(namespace=spec.namespace, hashes=join_hashes(hashes))
             stream = self._hint_stream(hint.source)
             try:
-                async with asyncio.timeout(wait_s):
-                    owners = self._owners(await stream.ask(query), len(hashes))
+                owners = self._owners(await stream.ask(query, wait_s), len(hashes))
             except (TimeoutError, StreamError, ValueError) as error:
                 log.debug("%s", failure := f"the hint's source {hint.source}: {describe(error)}")
                 stream.fail(stream.failure or "it did not answer")
@@ -164,8 +162,7 @@ class Locator:
             )
         stream, wait_s = self._streams[router], min(timeout_s, _PATIENCE_S)
         try:
-            async with asyncio.timeout(wait_s):
-                answer = await stream.ask(query)
+            answer = await stream.ask(query, wait_s)
             rival = answer.rival.fields if answer.HasField("rival") else None
             return Located(self._owners(answer, pages), rival=rival), not stream.warming_up
         except TimeoutError:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Coroutine
-from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
 from operator import contains
@@ -13,14 +12,12 @@ import numpy as np
 
 from kvrouterd.node import streaming
 from kvrouterd.node.admission import Admission
-from kvrouterd.node.allocations import Allocation, Allocations
-from kvrouterd.node.context import NodeContext
-from kvrouterd.node.fetcher import Fetcher
+from kvrouterd.node.allocations import Allocation
 from kvrouterd.node.intake import Intake
 from kvrouterd.node.load import Load
-from kvrouterd.node.locator import Locator
 from kvrouterd.node.lookup import look_up
 from kvrouterd.node.peer_link import MAX_PULL_BYTES
+from kvrouterd.node.services import Services
 from kvrouterd.node.settling import tell_owners
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.store.shelf import ABSENT, Shelf
@@ -35,14 +32,6 @@ _MAX_AWAITED_PAGES = 4096
 # A client that has not finished this long after its deadline is frozen, and loses its claims.
 _CLAIM_GRACE_S = 1.0
 _OK = engine_pb2.End(status=common_pb2.STATUS_OK)
-
-
-@dataclass(frozen=True)
-class Services:
-    node: NodeContext
-    fetcher: Fetcher
-    locator: Locator
-    allocations: Allocations
 
 
 class Operations:
@@ -287,7 +276,7 @@ class Operations:
         if (slots := self._slot_rows(request.slots, shelf)) is not None:
             service.allocations.check_unpublished(slots)
         piece_bytes = streaming.PIECE_BYTES if self.is_streamed else MAX_PULL_BYTES
-        load = Load(self._node, service.fetcher, service.locator, shelf, request, emit, slots, piece_bytes)
+        load = Load(service, shelf, request, emit, slots, piece_bytes)
         self.loads[operation] = load
         self._lapses[operation] = self._node.loop.call_later(lapse_s, self._lapse, operation)
         load.advance()

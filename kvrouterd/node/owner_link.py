@@ -113,22 +113,23 @@ class OwnerLink:
 
     def _post(self, endpoint: Endpoint, request: Request) -> None:
         pull = request.pull
-        buffers = [peer_link.frame_buffer(sum(pull.message_pages)), *request.buffers]
+        pull.first_tag = first_tag = self._next_tag
+        self._next_tag += 1 + len(request.buffers)
+        # The owner gets to work while the receives are posted, which is still before UCX reads any answer.
+        # A frozen owner's socket takes pulls too, so sending one is no progress.
+        endpoint.send([peer_link.frame(pull)], self._pull_tag, self._check, is_progress=False)
+        framed = peer_link.frame_buffer(sum(pull.message_pages))
 
         def on_received(error: str | None) -> None:
             answer = None
             try:
-                answer = None if error else peer_pb2.Pulled.FromString(peer_link.unframe(buffers[0]))
+                answer = None if error else peer_pb2.Pulled.FromString(peer_link.unframe(framed))
             except DecodeError:
                 error = "it sent a malformed answer"
             self._check(error)
             self._settle(request, None if self.failure else answer)
 
-        pull.first_tag = self._next_tag
-        self._next_tag += len(buffers)
-        endpoint.receive(buffers, pull.first_tag, on_received)
-        # A frozen owner's socket takes pulls too.
-        endpoint.send([peer_link.frame(pull)], self._pull_tag, self._check, is_progress=False)
+        endpoint.receive([framed, *request.buffers], first_tag, on_received)
 
     def _check(self, error: str | None) -> None:
         if error:

@@ -3,12 +3,10 @@
 import asyncio
 from collections.abc import Callable
 
-import numpy as np
-
 from kvrouterd.serving.streams import StreamError, check_version
 from kvrouterd.transport.worker import Endpoint, TransportError, Worker
 from kvrouterd_client._proto import peer_pb2
-from kvrouterd_client._wire import PROTOCOL_VERSION, Bytes
+from kvrouterd_client._wire import PROTOCOL_VERSION
 
 # A link with work in flight and no progress for this long is closed. UCX never notices a frozen peer.
 STALL_S = 2.0
@@ -17,18 +15,18 @@ MAX_PULL_BYTES = 64 << 20
 MAX_PULL_PAGES = 4096
 
 
-def frame(message: peer_pb2.Pull | peer_pb2.Pulled) -> Bytes:
+def frame(message: peer_pb2.Pull | peer_pb2.Pulled) -> memoryview:
     body = message.SerializeToString()
-    return np.frombuffer(bytearray(len(body).to_bytes(4, "little") + body), np.uint8)
+    return memoryview(len(body).to_bytes(4, "little") + body)
 
 
-def frame_buffer(pages: int) -> Bytes:
+def frame_buffer(pages: int) -> memoryview:
     """Room for the largest Pull or Pulled of that many pages."""
-    return np.zeros(256 + 40 * pages, np.uint8)
+    return memoryview(bytearray(256 + 40 * pages))
 
 
-def unframe(buffer: Bytes) -> bytes:
-    return bytes(buffer.data[4 : 4 + int.from_bytes(buffer.data[:4], "little")])
+def unframe(buffer: memoryview) -> bytes:
+    return bytes(buffer[4 : 4 + int.from_bytes(buffer[:4], "little")])
 
 
 def greeting(incarnation: int, worker: Worker) -> peer_pb2.Greeting:

@@ -37,21 +37,27 @@ class QueryStream:
         self._waiting: deque[asyncio.Future[router_pb2.Holdings]] = deque()
         self._task = spawn(self._run(address, start, request_type, configured))
 
-    def ask(self, query: Any) -> asyncio.Future[router_pb2.Holdings]:
+    async def ask(self, query: Any, timeout_s: float) -> router_pb2.Holdings:
+        """Raises TimeoutError or StreamError."""
         if len(self._waiting) >= _MAX_QUERIES:
             self.fail(f"{_MAX_QUERIES} queries are unanswered")
         if self.failure:
             raise StreamError(self.failure)
-        self._waiting.append(asyncio.get_running_loop().create_future())
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[router_pb2.Holdings] = loop.create_future()
+        self._waiting.append(answer)
         self._outbox.put(query)
-        return self._waiting[-1]
+        timer = loop.call_later(timeout_s, _settle_with, answer, TimeoutError)
+        try:
+            return await answer
+        finally:
+            timer.cancel()
 
     def fail(self, cause: str) -> None:
         self.failure = cause
         self._task.cancel()
         while self._waiting:
-            if not (future := self._waiting.popleft()).done():
-                future.set_exception(StreamError(cause))
+            _settle_with(self._waiting.popleft(), StreamError(cause))
 
     async def _run(
         self, address: Address, start: Callable[[grpc.aio.Channel], Any], request_type: Any, configured: bool
@@ -75,3 +81,8 @@ class QueryStream:
                     raise StreamError("an answer came without a query")
                 if not (future := self._waiting.popleft()).done():
                     future.set_result(answer)
+
+
+def _settle_with(answer: asyncio.Future[Any], error: Exception | type[Exception]) -> None:
+    if not answer.done():
+        answer.set_exception(error)

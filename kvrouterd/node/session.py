@@ -8,7 +8,8 @@ from typing import Any
 import grpc
 
 from kvrouterd.node import streaming
-from kvrouterd.node.operations import Operations, Services
+from kvrouterd.node.operations import Operations
+from kvrouterd.node.services import Services
 from kvrouterd.node.signals import SignalLine, SignalServer
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import Outbox, check_version, messages, paced, until_first_ends

@@ -15,10 +15,11 @@ from kvrouterd.node.staging import Staging, can_stage
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import StreamError, messages, read, until_first_ends
-from kvrouterd.store.shelf import ABSENT, Shelf
+from kvrouterd.store.shelf import Shelf
+from kvrouterd.store.table import NO_ROWS
 from kvrouterd.transport.worker import Endpoint
 from kvrouterd_client._proto import common_pb2, peer_pb2, router_pb2
-from kvrouterd_client._wire import MAX_REQUEST_PAGES, Integers, leading_true, split_hashes
+from kvrouterd_client._wire import MAX_REQUEST_PAGES, Integers, split_hashes
 
 # A reader's further pulls wait in UCX while this much is in flight.
 _MAX_LINK_BYTES = 96 << 20
@@ -128,8 +129,7 @@ class _ReaderLink:
             node.transport.pace.hurry()
         shelf = node.shelves.get(pull.shelf_id)
         _check_pull(pull, len(hashes), shelf)
-        rows = shelf.find(hashes) if shelf else np.zeros(0, np.int64)
-        rows = rows[: leading_true(rows != ABSENT)]
+        rows = shelf.find_leading(hashes) if shelf else NO_ROWS
         node.store.claim(rows)
         shelf = shelf and shelf.of_band(pull.band if pull.HasField("band") else None)
         if shelf and needs_staging(node, shelf, rows, pull):

@@ -5,12 +5,10 @@ from enum import Enum, auto
 from itertools import count
 
 from kvrouterd.node.batch import Batch
-from kvrouterd.node.context import NodeContext
-from kvrouterd.node.fetcher import Fetcher
 from kvrouterd.node.keeping import Keeper
-from kvrouterd.node.locator import Locator
 from kvrouterd.node.lookup import explain_miss
 from kvrouterd.node.owners import OwnerChoice
+from kvrouterd.node.services import Services
 from kvrouterd.store.budgets import Region
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd_client._proto import common_pb2, engine_pb2
@@ -35,9 +33,7 @@ class Obstacle(Enum):
 class Supply:
     def __init__(
         self,
-        node: NodeContext,
-        fetcher: Fetcher,
-        locator: Locator,
+        services: Services,
         shelf: Shelf,
         hashes: list[bytes],
         request: engine_pb2.Load,
@@ -45,7 +41,8 @@ class Supply:
         slots: Integers | None,
         keeper: Keeper,
     ) -> None:
-        self._node, self._fetcher, self._locator, self._shelf = node, fetcher, locator, shelf
+        fetcher, locator = services.fetcher, services.locator
+        self._node, self._fetcher, self._locator, self._shelf = services.node, fetcher, locator, shelf
         self._hashes, self._region, self._slots, self._keeper = hashes, region, slots, keeper
         self._hint_json, self._bad_copies = request.hint_json, request.avoid[:]
         self._id, self._owners = next(_load_ids), OwnerChoice(fetcher.is_suspect)

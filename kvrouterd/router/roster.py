@@ -62,7 +62,7 @@ class Holder:
     member: Member
     shard: Shard
     tier: int
-    # Its kind, and then its rank.
+    # Its kind, and then its rank: stored, since queries sort thousands of holders by it.
     part: tuple[int, int, int, int]
     # The pages of its last answer to Locate, and that answer. Most queries find only a shared first page.
     last_located: tuple[int, bytes] = (0, b"")

@@ -27,6 +27,11 @@ class Shelf:
         """Returns each page's row, or ABSENT."""
         return np.fromiter(map(self.row_by_hash.get, hashes, repeat(ABSENT)), np.int64, len(hashes))
 
+    def find_leading(self, hashes: Sequence[bytes]) -> Integers:
+        """The rows of the pages before the first that is absent."""
+        rows = list(map(self.row_by_hash.get, hashes))
+        return np.array(rows[: rows.index(None)] if None in rows else rows, np.int64)
+
     def of_band(self, band: int | None) -> "Shelf":
         if band is None:
             return self

@@ -1,7 +1,7 @@
 """The bookkeeping of a node's pools, each under one byte budget for all shelves."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import compress, groupby
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from kvrouterd.store.budgets import Quota, Region
 from kvrouterd.store.eviction import EvictionOrder
 from kvrouterd.store.policy import History, Lru
 from kvrouterd.store.shelf import ABSENT, Shelf
-from kvrouterd.store.table import PageTable, State
+from kvrouterd.store.table import PageTable, State, divide
 from kvrouterd_client._proto import common_pb2
 from kvrouterd_client._wire import POOL_SHIFT, Digests, Integers, runs
 
@@ -120,18 +120,17 @@ class Store:
         if not len(rows):
             return rows
         shelf: Shelf = self.table.shelf[rows[0]]
-        sealed = shelf.find(hashes)
-        new = sealed == ABSENT
-        fresh_hashes = np.array(hashes, object)
-        if np.count_nonzero(new) < len(new):
+        sealed = rows
+        if not shelf.row_by_hash.keys().isdisjoint(hashes):
+            new = (sealed := shelf.find(hashes)) == ABSENT
             self.claim(sealed[~new])
             self.abort(rows[~new])
-            rows, fresh_hashes, checksums = rows[new], fresh_hashes[new], checksums[new]
-        sealed[new] = rows
+            rows, hashes, checksums = rows[new], list(compress(hashes, new.tolist())), checksums[new]
+            sealed[new] = rows
         self.table.state[rows] = State.TRANSIENT
-        self.table.page_hash[rows] = fresh_hashes
+        self.table.page_hash[rows] = np.array(hashes, object)
         self.table.checksums[rows, : shelf.bands] = checksums
-        shelf.row_by_hash.update(zip(fresh_hashes.tolist(), rows.tolist(), strict=True))
+        shelf.row_by_hash.update(zip(hashes, rows.tolist(), strict=True))
         self.transient_bytes += len(rows) * shelf.page_bytes
         return sealed
 
@@ -139,9 +138,12 @@ class Store:
         """Gives up reserved pages. Nothing may write them any more."""
         self.release(rows)
 
+    def transient(self, rows: Integers) -> Integers:
+        return divide(rows, self.table.state[rows], State.TRANSIENT)[0]
+
     def keep(self, rows: Integers) -> None:
         """Announces those of the pages that are transient."""
-        rows = rows[self.table.state[rows] == State.TRANSIENT]
+        rows = self.transient(rows)
         if len(rows):
             shelf: Shelf = self.table.shelf[rows[0]]
             assert shelf.band is None, "only whole pages are kept"
@@ -172,24 +174,29 @@ class Store:
 
     def claim(self, rows: Integers) -> None:
         if len(rows):
-            claims = self.table.claims[rows]
-            self.table.claims[rows] = claims + 1
-            self._count_claimed(rows[claims == 0], 1)
+            idle, busy = divide(rows, self.table.claims[rows], 0)
+            if len(busy):
+                self.table.claims[busy] += 1
+            self.table.claims[idle] = 1
+            self._count_claimed(idle, 1)
 
     def release(self, rows: Integers) -> None:
         if not len(rows):
             return
-        claims = self.table.claims[rows] - 1
-        assert not np.count_nonzero(claims < 0), "released a page that was not claimed"
-        self.table.claims[rows] = claims
-        if len(idle := rows[claims == 0]):
+        table = self.table
+        idle, shared = divide(rows, table.claims[rows], 1)
+        if len(shared):
+            assert table.claims[shared].all(), "released a page that was not claimed"
+            table.claims[shared] -= 1
+        if len(idle):
+            table.claims[idle] = 0
             self._count_claimed(idle, -1)
-            hidden = self.table.state[idle] == State.HIDDEN
-            for region, evictable in self._by_region(idle[~hidden]):
+            hidden, visible = divide(idle, table.state[idle], State.HIDDEN)
+            for region, evictable in self._by_region(visible):
                 region.order.became_evictable(evictable)
-                if quota := self._quota(self.table.shelf[idle[0]], region):
+                if quota := self._quota(table.shelf[idle[0]], region):
                     quota.order.became_evictable(evictable)
-            self._free(idle[hidden])
+            self._free(hidden)
 
     def stand(self, rows: Integers) -> None:
         """Marks one of the caller's claims on each row as standing: held by no transfer."""
@@ -297,7 +304,8 @@ class Store:
 
     def _free(self, all_rows: Integers) -> None:
         for region, rows in self._by_region(all_rows):
-            shelf, offsets = self.table.shelf[rows[0]], np.sort(self.table.offset[rows])
+            shelf, offsets = self.table.shelf[rows[0]], self.table.offset[rows]
+            offsets.sort()
             for start, end in _extents(offsets, shelf.page_bytes):
                 region.allocator.free(start, end)
             if quota := self._quota(shelf, region):

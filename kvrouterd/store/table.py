@@ -1,8 +1,13 @@
 """Facts about pages, as parallel arrays with one row a page."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from kvrouterd_client._wire import MAX_BANDS, Integers
+
+NO_ROWS = np.zeros(0, np.int64)
 
 
 class State:
@@ -15,6 +20,15 @@ class State:
     TRANSIENT = 2
     # Sealed, visible and announced.
     KEPT = 3
+
+
+def divide(rows: Integers, values: NDArray[Any], wanted: int) -> tuple[Integers, Integers]:
+    """The rows whose value is `wanted`, and the others. Usually one is empty, which needs no masks."""
+    if not (matches := values.tolist().count(wanted)):
+        return NO_ROWS, rows
+    if matches == len(rows):
+        return rows, NO_ROWS
+    return rows[values == wanted], rows[values != wanted]
 
 
 class PageTable:

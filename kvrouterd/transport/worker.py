@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from xxhash import xxh3_64_digest
 
@@ -22,6 +22,7 @@ _DIGEST_BYTES = 8
 _RETIREMENT_S = 2.5
 _HURRY_S = 0.5
 
+Buffer: TypeAlias = Bytes | memoryview
 # Called once UCX has finished with every buffer of a batch, with the first error, if any.
 Completion = Callable[[str | None], None]
 
@@ -60,7 +61,7 @@ class Pace:
 @dataclass(eq=False, slots=True)
 class _Batch:
     endpoint: "Endpoint"
-    buffers: Sequence[Bytes]  # Held so that they outlive the requests.
+    buffers: Sequence[Buffer]  # Held so that they outlive the requests.
     first_tag: int
     on_done: Completion
     is_send: bool
@@ -193,13 +194,13 @@ class Endpoint:
         self._unsent: deque[_Batch] = deque()
 
     def send(
-        self, buffers: Sequence[Bytes], first_tag: int, on_done: Completion, is_progress: bool = True
+        self, buffers: Sequence[Buffer], first_tag: int, on_done: Completion, is_progress: bool = True
     ) -> None:
         self._unsent.append(batch := _Batch(self, buffers, first_tag, on_done, True, is_progress))
         self._send_more()
         self._worker.track(batch)
 
-    def receive(self, buffers: Sequence[Bytes], first_tag: int, on_done: Completion) -> None:
+    def receive(self, buffers: Sequence[Buffer], first_tag: int, on_done: Completion) -> None:
         self._post(batch := _Batch(self, buffers, first_tag, on_done, False, True))
         self._worker.track(batch)
 
