@@ -112,18 +112,25 @@ def clients():
             assert sum(cue.recv() for cue in cues) == len(hashes)
 
         one_s, eight_s = medians(*(partial(seconds, partial(together, cues)) for cues in (one, eight)))
-        latencies = []
-        while len(latencies) < 1000:
-            one[0].send(True)
-            while not one[0].poll():
-                latencies.append(1000 * total_s(small, small_writer, page))
-            one[0].recv()
         print(f"clients: eight have {one_s / eight_s:.0%} of one's throughput")
-        print(
-            "beside a bulk load: one page takes {:.1f} ms at p50, {:.1f} at p99".format(
-                *np.percentile(latencies, [50, 99])
-            )
-        )
+        big = small.client.register(model="bench", page_tokens=1, layers=[tuple(each) for each in writer.kv])
+
+        def in_another_client():
+            one[0].send(True)
+            return lambda: one[0].poll() and one[0].recv()
+
+        def in_the_same_client():
+            return big.load(hashes, writer.slots, 60, keep=False).done
+
+        for start_bulk in (in_another_client, in_the_same_client):
+            latencies = []
+            while len(latencies) < 2000:
+                is_done = start_bulk()
+                while not is_done():
+                    latencies.append(1000 * total_s(small, small_writer, page))
+            p50, p99 = np.percentile(latencies, [50, 99])
+            where = start_bulk.__name__.replace("_", " ")
+            print(f"beside a bulk load {where}: one page takes {p50:.1f} ms at p50, {p99:.1f} at p99")
         for cue in (*one, *eight):
             cue.send(False)
             cue.recv()

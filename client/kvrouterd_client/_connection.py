@@ -21,7 +21,10 @@ class Connection:
         self.deadlines = Deadlines()
         # Stores copy here, so that a large one does not hold up the session's loads.
         self.copies = Crew("kvrouterd-store")
+        # Bulk loads take their events here, so that a large chunk does not hold up lookups and small loads.
+        self.bulk = Crew("kvrouterd-load")
         self.copies.grow_to(1)
+        self.bulk.grow_to(1)
         self._endpoint = endpoint
         self._devices: set[Any] = set()
         self._process_id = os.getpid()
@@ -49,6 +52,7 @@ class Connection:
             self._session.close("the client is closed", Status.CANCELLED)
             self.deadlines.close()
             self.copies.close()
+            self.bulk.close()
         return self._session
 
     def _log_change(self, failure: str | None) -> None:

@@ -15,7 +15,7 @@ from kvrouterd_client._wire import fill_hashes, unpack_digests
 # Each corrupt page, or lapsed claim, costs one. The next attempt asks another source.
 _MAX_ATTEMPTS = 4
 # The least that is worth waking a thread for.
-_MIN_PART_BYTES = 4 << 20
+MIN_PART_BYTES = 4 << 20
 
 
 class LoadOptions(NamedTuple):
@@ -178,7 +178,7 @@ class Delivery:
             None if self._options.hold_s or chunk.in_place else leg.slots[start:stop],
             bool(session.pools and session.pools.is_pinned),
         )
-        if (parts := min(pages, pages * row_bytes // _MIN_PART_BYTES)) > 1:
+        if (parts := min(pages, pages * row_bytes // MIN_PART_BYTES)) > 1:
             is_last = stop == len(leg.hashes) and bands.stop == len(self.valid_pages)
             parts = min(parts, session.helpers.width(is_node_busy=bool(chunk.source) and not is_last))
         if parts < 2:

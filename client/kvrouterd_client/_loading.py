@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kvrouterd_client._arguments import check_layer
-from kvrouterd_client._delivery import Delivery, LoadOptions
+from kvrouterd_client._delivery import MIN_PART_BYTES, Delivery, LoadOptions
 from kvrouterd_client._layout import Leg
 from kvrouterd_client._looking import Survey
 from kvrouterd_client._operation import Operation, Scope
@@ -27,6 +27,7 @@ class Deliveries:
         options: LoadOptions,
         on_progress: Callable[[], None],
     ) -> None:
+        operation.is_bulk |= sum(len(leg.hashes) * leg.spec.page_bytes for leg in legs) > MIN_PART_BYTES
         self.each = [Delivery(operation, leg, options, on_progress) for leg in legs]
 
     def ask(self) -> None:

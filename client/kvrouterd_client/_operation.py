@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 from kvrouterd_client._connection import Connection
 from kvrouterd_client._ending import Ending
 from kvrouterd_client._layout import Layout
+from kvrouterd_client._proto import engine_pb2
 from kvrouterd_client._results import Result, Status
 from kvrouterd_client._session import Handler, Session
 
@@ -34,6 +35,8 @@ class Operation(ABC, Generic[Outcome]):
     """All work happens inside `step`. Any thread may call `stop`, which takes effect between steps."""
 
     session: Session
+    # Set it from a step. Every later event then goes through the connection's thread for bulk loads.
+    is_bulk = False
 
     def __init__(self, scope: Scope, timeout_s: float) -> None:
         self.ending: Ending[Outcome] = Ending()
@@ -78,7 +81,7 @@ class Operation(ABC, Generic[Outcome]):
 
     def listen(self, handler: Handler) -> int:
         """Returns a new id for commands. Its events reach `handler`, each as a step, until the end."""
-        operation_id = self.session.listen(partial(self.step, handler))
+        operation_id = self.session.listen(partial(self._take_event, handler))
         self._ids.append(operation_id)
         return operation_id
 
@@ -97,6 +100,18 @@ class Operation(ABC, Generic[Outcome]):
     @abstractmethod
     def _conclude(self, status: Status, detail: str) -> Outcome:
         """Closes what is still open on the node. Called once, with no step running."""
+
+    def _take_event(self, handler: Handler, event: engine_pb2.Event) -> None:
+        # A streamed chunk carries its bytes, and only reading them slowly holds the node back.
+        if self.is_bulk and self.session.pools:
+            self._connection.bulk.put(partial(self._take_queued_event, handler, event))
+        else:
+            self.step(handler, event)
+
+    def _take_queued_event(self, handler: Handler, event: engine_pb2.Event) -> None:
+        # An earlier event may have closed its command, whose claims are then gone.
+        if self.session.is_listening(event.id):
+            self.step(handler, event)
 
     def _admit(self) -> None:
         if refusal := self.session.admit(self):

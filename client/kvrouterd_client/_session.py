@@ -45,7 +45,7 @@ class Stoppable(Protocol):
 
 
 class Session:
-    """Commands may be sent from the start: they wait for Welcome. Handlers run on the session's thread."""
+    """Commands may be sent from the start: they wait for Welcome. Handlers are called on its thread."""
 
     def __init__(
         self, endpoint: Endpoint, on_change: Callable[[str | None], None], devices: set[Any]
@@ -145,6 +145,9 @@ class Session:
     def send_if_room(self, **command: Any) -> None:
         if not self.failure and self._unsent.qsize() < MAX_OPERATIONS:
             self.send(0, **command)
+
+    def is_listening(self, operation_id: int) -> bool:
+        return operation_id in self._handlers
 
     def forget(self, operation_id: int) -> None:
         self._handlers.pop(operation_id, None)

@@ -124,7 +124,7 @@ def test_a_flipped_bit_is_a_miss_and_the_page_is_dropped(connect, fleet, layerwi
 
 
 def test_threads_that_share_a_chunk_report_its_first_corrupt_page(connect, fleet, monkeypatch):
-    monkeypatch.setattr("kvrouterd_client._delivery._MIN_PART_BYTES", 1)
+    monkeypatch.setattr("kvrouterd_client._delivery.MIN_PART_BYTES", 1)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4))
     writer, reader = Engine(connect(fleet.a), 16), Engine(connect(fleet.a), 16)
     for corrupt in ([], [0], [3, 15], [4], [15]):

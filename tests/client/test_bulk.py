@@ -1,0 +1,57 @@
+"""Bulk loads are copied beside the session's thread."""
+
+import threading
+from contextlib import contextmanager
+
+from tests.support import MIB, Engine, eventually, flip_bit, summary
+
+
+@contextmanager
+def held_up(client):
+    """Yields a count of the events that wait for the thread."""
+    crew, began, may_go = client._connection.bulk, threading.Event(), threading.Event()
+    crew.put(lambda: (began.set(), may_go.wait()))
+    try:
+        assert began.wait(20)
+        yield lambda: crew._jobs.qsize()
+    finally:
+        may_go.set()
+
+
+def test_a_small_load_and_a_lookup_pass_a_bulk_load_of_the_same_client(connect, fleet):
+    writer, reader = Engine(connect(fleet.a), 16, MIB), Engine(client := connect(fleet.b), 17, MIB)
+    reader.wait_for(hashes := writer.publish(16))
+    with held_up(client) as queued:
+        bulk = reader.load(hashes, timeout=30)
+        eventually(queued)
+        assert summary(reader.cache.load(hashes[:1], [16])) == (1, "ok")
+        assert summary(reader.cache.lookup(hashes)) == (16, "ok")
+        assert not bulk.done()
+    assert summary(bulk) == (16, "ok")
+    assert reader.has_pages_of(writer, 16) and (reader.kv[:, 16] == writer.kv[:, 0]).all()
+
+
+def test_chunks_that_were_queued_behind_a_corrupt_one_are_dropped(connect, fleet):
+    spoiled, sound = Engine(connect(fleet.b), 12, MIB), Engine(connect(fleet.a), 12, MIB)
+    sound.kv[:] = spoiled.kv
+    reader, hashes = Engine(client := connect(fleet.b), 12, MIB), sound.publish(12)
+    reader.wait_for(hashes)
+    assert summary(spoiled.store(hashes)) == (12, "ok")
+    flip_bit(fleet.b, spoiled.kv[1, 1, 100:132])
+    with held_up(client) as queued:
+        load = reader.load(hashes, timeout=30)
+        eventually(lambda: queued() == 4)  # Three chunks and the end.
+    assert summary(load) == (12, "ok")
+    assert reader.has_pages_of(sound, 12)
+
+
+def test_a_cancelled_load_writes_none_of_its_queued_chunks(connect, fleet):
+    writer, reader = Engine(connect(fleet.a), 12, MIB), Engine(client := connect(fleet.a), 12, MIB)
+    hashes, untouched, drained = writer.publish(12), reader.kv.copy(), threading.Event()
+    with held_up(client) as queued:
+        load = reader.load(hashes)
+        eventually(queued)
+        load.cancel()
+        assert summary(load) == (0, "cancelled")
+    client._connection.bulk.put(drained.set)
+    assert drained.wait(20) and (reader.kv == untouched).all()
