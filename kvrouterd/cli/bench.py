@@ -24,7 +24,7 @@ from kvrouterd.serving.hints import write_hint
 from kvrouterd.serving.security import policy
 from kvrouterd_client import Client, Credentials, Result, page_hashes
 from kvrouterd_client._client import DEFAULT_ADDRESS
-from kvrouterd_client._proto import control_pb2
+from kvrouterd_client._proto import common_pb2, control_pb2
 from kvrouterd_client._wire import join_hashes
 
 _TIMEOUT_S = 120
@@ -135,6 +135,9 @@ class _Run:
 
     def measure(self) -> dict[str, Any]:
         with ExitStack() as stack:
+            for node in (self._reader, self._source):
+                self._clear(node)
+                stack.callback(self._clear, node)
             try:
                 client = stack.enter_context(Client(self._reader))
             except ValueError as error:
@@ -143,9 +146,6 @@ class _Run:
                 client.register(model=self._model, page_tokens=1, layers=[tuple(layer) for layer in kv])
                 for kv in (self._stored, self._loaded)
             )
-            for node in (self._reader, self._source):
-                self._clear(node)
-                stack.callback(self._clear, node)
 
             def store() -> float:
                 self._clear(self._reader)
@@ -179,7 +179,8 @@ class _Run:
         here = call_node(
             self._reader, "ListShelves", control_pb2.ListShelvesRequest(model=self._model), _TIMEOUT_S
         )
-        if here.address == self._source:
+        there = call_node(self._source, "ListShelves", control_pb2.ListShelvesRequest(model=self._model), 10)
+        if here.address == there.address:
             raise click.UsageError("--peer names the reader's own node")
         pages = control_pb2.Pages(
             hashes=join_hashes(self._hashes), shelves=here.shelves, hint_json=self._hint(here.address)
@@ -190,6 +191,7 @@ class _Run:
         if outcome.pages < self._pages:
             raise click.ClickException(
                 f"{self._source} could not fetch the pages from {here.address}: {outcome.detail}"
+                + (". Lower --tokens" if outcome.status == common_pb2.STATUS_FULL else "")
             )
         self._transport = asyncio.run(_transport(self._source, here.address))
         self._clear(self._reader)

@@ -125,6 +125,12 @@ def clear(model: str, tenant: str, namespace: bytes, **call: Any) -> None:
     )
 
 
+_ADVICE = {
+    grpc.StatusCode.UNAVAILABLE: "\nIs `kvrouterd node` running there?",
+    grpc.StatusCode.UNIMPLEMENTED: "\nIs that the address of a router?",
+}
+
+
 def call_node(node: str, method: str, request: Any, timeout: float) -> Any:
     async def ask() -> Any:
         path = Endpoint(node, None).socket_path
@@ -141,7 +147,8 @@ def call_node(node: str, method: str, request: Any, timeout: float) -> Any:
     try:
         return asyncio.run(ask())
     except STREAM_ERRORS as error:
-        raise click.ClickException(f"node {node}: {describe(error)}") from None
+        advice = _ADVICE.get(error.code(), "") if isinstance(error, grpc.aio.AioRpcError) else ""
+        raise click.ClickException(f"node {node}: {describe(error)}{advice}") from None
 
 
 def _call(method: str, request: Any, done: str, node: str, timeout: float, as_json: bool) -> None:
