@@ -1,5 +1,6 @@
 """Checks a chunk's pages and copies them into their slots, a cache-sized step at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import eq
@@ -35,9 +36,10 @@ class ChunkCopy:
     # Without them, it only checks.
     slots: Integers | None
     is_pinned: bool
+    is_stopping: Callable[[], bool]
 
     def run(self, begin: int, end: int) -> int:
-        """Does a range of the pages. Returns the first that is corrupt, or `end`. Threads may share it."""
+        """Does a range of the pages. Returns `end`, or the first that is corrupt or came after a stop."""
         plan, bands, starts = self.leg.plan, self.bands, self.leg.spec.band_starts
         origin = starts[bands.start]
         for start, pages, step in stretches(
@@ -54,6 +56,8 @@ class ChunkCopy:
                 work.append((rows, None if self.digests is None else self.digests[column][taken], scatter))
             intact = len(pages)
             for first in range(0, len(pages), step):
+                if self.is_stopping():
+                    return taken.start + first
                 for rows, expected, scatter in work:
                     last = min(first + step, intact)
                     if expected is not None and last > first:

@@ -144,6 +144,8 @@ class Delivery:
                 return self._try_again(Status.UNAVAILABLE, "the node took its pages back during the copy")
             self.valid_pages[band : band + chunk.bands] = [intact_stop] * chunk.bands
             if intact_stop < stop:
+                if self._load.is_stopping():
+                    return None
                 self._corrupt_page = intact_stop
                 self._bad_copies.append((chunk.source, intact_stop))
                 return self._try_again(Status.CORRUPT, "")
@@ -164,9 +166,8 @@ class Delivery:
         """Copies the leg's pages from `start` to `stop`, and returns how many leading ones were intact."""
         leg, session, pages = self.leg, self._load.session, stop - start
         bands = range(chunk.first_band, chunk.first_band + chunk.bands)
-        checksums = unpack_digests(chunk.checksums).tolist()[skipped_pages * len(bands) :][
-            : pages * len(bands)
-        ]
+        taken = slice(skipped_pages * len(bands), (skipped_pages + pages) * len(bands))
+        checksums = unpack_digests(chunk.checksums)[taken].tolist()
         row_bytes = leg.spec.band_starts[bands.stop] - leg.spec.band_starts[bands.start]
         rows_at, offsets = chunk_pages(session.pools, chunk, row_bytes)
         copy = ChunkCopy(
@@ -177,6 +178,7 @@ class Delivery:
             leg.spec.unmask(leg.hashes[start:stop], bands, checksums) if session.verify_checksums else None,
             None if self._options.hold_s or chunk.in_place else leg.slots[start:stop],
             bool(session.pools and session.pools.is_pinned),
+            self._load.is_stopping,
         )
         if (parts := min(pages, pages * row_bytes // MIN_PART_BYTES)) > 1:
             is_last = stop == len(leg.hashes) and bands.stop == len(self.valid_pages)

@@ -161,6 +161,7 @@ def router_keys(hashes: Bytes, namespace: bytes) -> Digests:
 
 
 def padded(hashes: Sequence[bytes]) -> Bytes:
+    """None may be longer than a page hash can be."""
     if len(joined := b"".join(hashes)) == MAX_HASH_BYTES * len(hashes):
         return np.frombuffer(joined, np.uint8).reshape(-1, MAX_HASH_BYTES)
     return np.array(hashes, _PADDED_HASH).view(np.uint8).reshape(-1, MAX_HASH_BYTES)

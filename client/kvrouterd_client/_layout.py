@@ -67,8 +67,8 @@ class Layout:
         )
         self.extents: dict[bytes, Extent] = {}
         self._sources: dict[tuple[int, int], list[tuple[ShelfSpec, CopyPlan]]] = {}
-        own = [self.sources(index, group.shards)[0] for index, group in enumerate(self.groups)]
-        self.specs, self._own_plans = [spec for spec, _ in own], [plan for _, plan in own]
+        self._own_sources = [self.sources(index, group.shards)[0] for index, group in enumerate(self.groups)]
+        self.specs = [spec for spec, _ in self._own_sources]
 
     @cached_property
     def keeps_every_page(self) -> bool:
@@ -97,34 +97,17 @@ class Layout:
         self, index: int, shards: int, pages: range, hashes: Callable[[Shard], list[bytes]], slots: Integers
     ) -> list[Leg]:
         """`hashes` gives a shard's hashes from page 0. `slots` ends with the last of those pages."""
-        legs = []
-        for spec, plan in self.sources(index, shards):
-            named = hashes(spec.shard)
-            unslotted = len(named) - len(slots)
-            leg_slots = slots[pages.start - unslotted : pages.stop - unslotted]
-            legs.append(
-                Leg(
-                    self.groups[index],
-                    spec,
-                    plan,
-                    pages.start,
-                    named[pages.start : pages.stop],
-                    leg_slots,
-                    self.extents.get(spec.id),
-                )
-            )
-        return legs
+        return [
+            self._leg(index, source, pages, hashes(source[0].shard), slots)
+            for source in self.sources(index, shards)
+        ]
 
     def own_legs(self, hashes: list[bytes], slots: Sequence[Integers], tokens: int) -> list[Leg]:
         """The legs of this rank's own shelves: for each group, the pages needed after `tokens` tokens."""
-        legs = []
-        for index, first_page in enumerate(self.first_pages(tokens)):
-            group, spec, plan = self.groups[index], self.specs[index], self._own_plans[index]
-            leg_slots = slots[index][len(slots[index]) - len(hashes) + first_page :]
-            legs.append(
-                Leg(group, spec, plan, first_page, hashes[first_page:], leg_slots, self.extents.get(spec.id))
-            )
-        return legs
+        return [
+            self._leg(index, self._own_sources[index], range(first_page, len(hashes)), hashes, slots[index])
+            for index, first_page in enumerate(self.first_pages(tokens))
+        ]
 
     def counted_pages(self, tokens: int, progress: Iterator[tuple[Leg, int]]) -> int:
         """The usable prefix, given how many pages of each leg are done."""
@@ -134,6 +117,21 @@ class Layout:
         )
         # A shorter prefix would need pages from before the windows that were moved.
         return reached if reached == pages or not any(self.first_pages(tokens)) else 0
+
+    def _leg(
+        self,
+        index: int,
+        source: tuple[ShelfSpec, CopyPlan],
+        pages: range,
+        hashes: list[bytes],
+        slots: Integers,
+    ) -> Leg:
+        (spec, plan), unslotted = source, len(hashes) - len(slots)
+        hashes, slots = (
+            hashes[pages.start : pages.stop],
+            slots[pages.start - unslotted : pages.stop - unslotted],
+        )
+        return Leg(self.groups[index], spec, plan, pages.start, hashes, slots, self.extents.get(spec.id))
 
     def _find_sources(self, index: int, shards: int) -> Iterator[tuple[ShelfSpec, CopyPlan]]:
         group = self.groups[index]

@@ -89,6 +89,10 @@ class Operation(ABC, Generic[Outcome]):
         if not self._stopped:
             self._connection.copies.put(partial(self.step, work))
 
+    def is_stopping(self) -> bool:
+        """For a long step, which should then end early."""
+        return self._stopped is not None
+
     @property
     def remaining_ms(self) -> int:
         return max(0, round(1000 * (self._deadline_s - time.monotonic())))

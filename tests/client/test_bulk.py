@@ -1,8 +1,10 @@
 """Bulk loads are copied beside the session's thread."""
 
+import itertools
 import threading
 from contextlib import contextmanager
 
+from kvrouterd_client._identity import band_digests
 from tests.support import MIB, Engine, eventually, flip_bit, summary
 
 
@@ -55,3 +57,32 @@ def test_a_cancelled_load_writes_none_of_its_queued_chunks(connect, fleet):
         assert summary(load) == (0, "cancelled")
     client._connection.bulk.put(drained.set)
     assert drained.wait(20) and (reader.kv == untouched).all()
+
+
+def test_a_small_load_passes_bulk_loads_that_wait_for_the_clients_share(connect, fleet):
+    """The share is 128 MiB, so the third waits."""
+    writer, reader = Engine(connect(fleet.c), 60, MIB), Engine(client := connect(fleet.c), 181, MIB)
+    hashes = writer.publish(60)
+    with held_up(client):
+        bulk = [reader.cache.load(hashes, range(first, first + 60), 60) for first in (0, 60, 120)]
+        assert summary(reader.cache.load(hashes[:1], [180])) == (1, "ok")
+    assert list(map(summary, bulk)) == [(60, "ok")] * 3
+
+
+def test_a_cancel_ends_a_chunk_part_way_and_is_no_corruption(connect, fleet, monkeypatch):
+    writer, reader = Engine(connect(fleet.a), 16, 4 * MIB), Engine(client := connect(fleet.a), 16, 4 * MIB)
+    hashes, untouched, checks = writer.publish(16), reader.kv.copy(), itertools.count(1)
+    failures = fleet.a.metric("kvrouterd_checksum_failures_total")
+
+    def cancel_at_page_4(rows):
+        if next(checks) == 5 * len(reader.cache._layout.specs[0].band_bytes):
+            load.cancel()
+        return band_digests(rows)
+
+    monkeypatch.setattr("kvrouterd_client._chunks.band_digests", cancel_at_page_4)
+    monkeypatch.setattr("kvrouterd_client._helpers.MAX_HELPERS", 0)
+    with held_up(client):
+        load = reader.load(hashes)  # In chunks of 1, 1, 2 and 4 pages.
+    assert summary(load) == (5, "cancelled")
+    assert reader.has_pages_of(writer, 5) and (reader.kv[:, 5:] == untouched[:, 5:]).all()
+    assert fleet.a.metric("kvrouterd_checksum_failures_total") == failures
