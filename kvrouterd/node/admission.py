@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvrouterd.node.context import NodeContext
+from kvrouterd.node.supply import SMALL_LOAD_BYTES
 from kvrouterd.store.shelf import Shelf
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._wire import MAX_QUEUED_PAGES, MAX_TIMEOUT_S
@@ -72,7 +73,9 @@ class Admission:
         self._pages += pages
         if not (size_bytes := self._pool_bytes(kind, request, pages)):
             self._start(command)
-        elif (share := self._shares[kind]).fits(size_bytes) and not share.waiting:
+        elif (share := self._shares[kind]).fits(size_bytes) and (
+            not share.waiting or _may_pass(kind, size_bytes, share)
+        ):
             share.take(command.id, size_bytes)
             self._start(command)
         else:
@@ -129,3 +132,8 @@ class Admission:
         waiter = self._shares[self.waiting.pop(operation)].waiting.pop(operation)
         waiter.timer.cancel()
         return waiter
+
+
+def _may_pass(kind: str, size_bytes: int, share: _Share) -> bool:
+    """A small load that fits need not wait behind a bulk one that does not."""
+    return kind == "load" and size_bytes <= SMALL_LOAD_BYTES < next(iter(share.waiting.values())).size_bytes

@@ -25,7 +25,7 @@ from kvrouterd_client._identity import Shard, ShelfSpec
 from kvrouterd_client._proto import common_pb2
 from kvrouterd_client._wire import POOL_SHIFT, Flags, Integers
 
-_MAX_WINDOW_BYTES = 192 << 20
+_MAX_WINDOW_BYTES = 96 << 20
 
 
 class NodeContext:
@@ -56,7 +56,7 @@ class NodeContext:
         self.holds, self.pins = Holds(store, self.release), Pins(store, self.release)
         self.metrics = NodeMetrics(store, self.holds, self.pins, self.shelves, pools.disk)
         self.loads: set[Holder] = set()
-        # What one load may have in flight. At most a quarter of the pool, so that streaming evicts little.
+        # What a load may count on. At most a quarter of the pool, so that streaming evicts little.
         self.window_bytes = min(_MAX_WINDOW_BYTES, store.host.capacity_bytes // 4)
         self.staging_bytes = 0
 

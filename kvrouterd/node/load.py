@@ -18,7 +18,8 @@ import numpy as np
 
 from kvrouterd.node.batch import Batch
 from kvrouterd.node.keeping import Keeper
-from kvrouterd.node.peer_link import MAX_PULL_BYTES, MAX_PULL_PAGES
+from kvrouterd.node.peer_link import MAX_PULL_PAGES
+from kvrouterd.node.pieces import WINDOW_PIECES, PieceSizes
 from kvrouterd.node.services import Services
 from kvrouterd.node.staging import band_in
 from kvrouterd.node.supply import Obstacle, Supply
@@ -28,10 +29,6 @@ from kvrouterd.store.table import State
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._wire import POOL_SHIFT, Digests, Integers, leading_true, pack, split_hashes
 
-# Pieces start as a small part of the load, so that the client can start early. Each costs both nodes
-# about a millisecond, so they double up to the most that one pull may carry.
-_MIN_PIECE_BYTES, _FIRST_PIECE_SHARE = 2 << 20, 64
-_WINDOW_PIECES = 3
 # How long a load waits on a silent owner while another has the pages, and for room in the pool.
 _PATIENCE_S = 0.5
 # The event loop's timers are this coarse.
@@ -63,7 +60,7 @@ class Load:
         request: engine_pb2.Load,
         emit: Callable[[list[engine_pb2.Event]], None],
         slots: Integers | None = None,
-        max_piece_bytes: int = MAX_PULL_BYTES,
+        max_piece_bytes: int | None = None,
     ) -> None:
         """`slots` are the rows of an allocation, for a direct delivery. `emit` gets events with no id."""
         self.inherited: list[tuple[Shelf, list[bytes]]] = []
@@ -81,9 +78,7 @@ class Load:
         self._end_page = len(hashes)
         self._outcome: tuple[common_pb2.Status, str] = common_pb2.STATUS_OK, ""
         self._next_band = self._next_page = self._delivered_pages = 0
-        self._max_piece_bytes = min(max_piece_bytes, node.window_bytes // _WINDOW_PIECES)
-        first_piece_bytes = max(_MIN_PIECE_BYTES, len(hashes) * shelf.page_bytes // _FIRST_PIECE_SHARE)
-        self._piece_bytes = min(first_piece_bytes, self._max_piece_bytes)
+        self._sizes = PieceSizes(node, len(hashes) * shelf.page_bytes, max_piece_bytes)
         self._ahead: deque[_Piece] = deque()
         self._lent: deque[_Piece] = deque()
         # Lent pieces whose bookkeeping waits until the client has been told, so that it overlaps the copy.
@@ -155,7 +150,7 @@ class Load:
     def release_oldest(self) -> None:
         if not self._lent:
             raise ValueError("a release came with no chunk to release")
-        self._note_arrivals()
+        self._note_arrivals()  # A prefetch releases from within `emit`.
         self._fetcher.leave(self._lent.popleft().batch, self)
         self.wake()
 
@@ -245,7 +240,11 @@ class Load:
             self._run(partial(supply.locate, self._next_page, self._remaining_s))
         elif obstacle is Obstacle.ROOM_IS_COMING:
             patience_s = min(_PATIENCE_S, self._timeout_s / 4)
-            self._run(partial(supply.wait_for_spill, self._max_piece_bytes, patience_s))
+            self._run(
+                partial(
+                    supply.wait_for_spill, max(self._sizes.usual_bytes, self._sizes.next_bytes), patience_s
+                )
+            )
         # Otherwise the client's release, or a landing, will wake it.
         elif obstacle is not Obstacle.SLOTS_ARE_BUSY and (self.is_claim or not self._lent):
             self._node.room.join(supply.ticket)
@@ -272,12 +271,12 @@ class Load:
             self._next_band, self._next_page = self._next_band + 1, 0
         if self._next_band >= self._passes or not self._end_page:
             return Obstacle.NONE_LEFT
-        if len(self._ahead) + (0 if self.is_claim else len(self._lent)) >= _WINDOW_PIECES:
+        if len(self._ahead) + (0 if self.is_claim else len(self._lent)) >= WINDOW_PIECES:
             return Obstacle.WINDOW_FULL
         if self._slots is not None and self._fetcher.may_write(self._slots):
             return Obstacle.SLOTS_ARE_BUSY
         page, shelf = self._next_page, self._shelf_of(self._next_band)
-        pages = min(self._piece_bytes // shelf.page_bytes or 1, MAX_PULL_PAGES, self._end_page - page)
+        pages = min(self._sizes.next_bytes // shelf.page_bytes or 1, MAX_PULL_PAGES, self._end_page - page)
         if self.is_claim and not (pages := min(pages, self._node.spare_pages(self._shelf))):
             return Obstacle.NO_ROOM
         if not isinstance(batch := self._supply.find(shelf, page, pages), Batch):
@@ -298,7 +297,7 @@ class Load:
         batch.linger |= self._linger
         self._ahead.append(_Piece(batch, index, self._next_band, page, pages))
         self._next_page += pages
-        self._piece_bytes = min(2 * self._piece_bytes, self._max_piece_bytes)
+        self._sizes.grow()
 
     def _hand_over(self, piece: _Piece, events: list[engine_pb2.Event]) -> None:
         batch, asked, store = piece.batch, piece.pages, self._node.store
@@ -339,6 +338,7 @@ class Load:
                 node.store.policy.touch(batch.rows[piece.taken], self._use, positions)
             self._keeper.arrived(batch, piece.taken, piece.band, first_page)
             source, page_bytes = "remote" if batch.remote else "local", self._shelf_of(piece.band).page_bytes
+            self._sizes.arrived_bytes += piece.pages * page_bytes
             node.metrics.transfer_bytes[f"{source}_deliver"] += piece.pages * page_bytes
             if piece.band == self._passes - 1:
                 node.metrics.load_pages[source] += piece.pages

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvrouterd.node.metrics import NodeMetrics
-from kvrouterd.node.owners import Owner
+from kvrouterd.node.owners import DISK_STEPS, Owner
 from kvrouterd.node.query_stream import QueryStream
 from kvrouterd.node.recent import RecentOwners
 from kvrouterd.node.routers import Routers
@@ -32,7 +32,6 @@ _PATIENCE_S = 1.0
 _HINT_PATIENCE_S = 0.2
 _HINT_RETRY_S = 5.0
 _MAX_HINT_SOURCES = 256
-_DISK_STEPS = 3
 
 
 @dataclass
@@ -131,12 +130,11 @@ class Locator:
 
     def _owners(self, answer: router_pb2.Holdings, pages: int) -> list[Owner]:
         others = (holding for holding in answer.holdings if holding.node.incarnation != self._own.incarnation)
-        # Any node's memory is nearer than a disk.
         return [
             _owner(
                 each,
                 pages,
-                distance(self._own, each.node) + _DISK_STEPS * (each.tier == common_pb2.TIER_DISK),
+                distance(self._own, each.node) + DISK_STEPS * (each.tier == common_pb2.TIER_DISK),
             )
             for each in others
         ]

@@ -82,7 +82,7 @@ async def _survey(
     for shard, flags in node.present(spec.namespace, hashes):
         add(shard, flags)
     status = common_pb2.STATUS_OK
-    if not (present and complete()) and hashes:
+    if not complete():
         deadline_s = time.monotonic() + timeout_s
         # A hint names one source, but the other shards of its pages may be elsewhere.
         for hint in (hint_json, ""):

@@ -16,7 +16,6 @@ from kvrouterd.node.allocations import Allocation
 from kvrouterd.node.intake import Intake
 from kvrouterd.node.load import Load
 from kvrouterd.node.lookup import look_up
-from kvrouterd.node.peer_link import MAX_PULL_BYTES
 from kvrouterd.node.services import Services
 from kvrouterd.node.settling import tell_owners
 from kvrouterd.serving.daemon import spawn
@@ -275,7 +274,7 @@ class Operations:
         shelf, emit = self._page_shelf(request), partial(self._emit_for_load, operation)
         if (slots := self._slot_rows(request.slots, shelf)) is not None:
             service.allocations.check_unpublished(slots)
-        piece_bytes = streaming.PIECE_BYTES if self.is_streamed else MAX_PULL_BYTES
+        piece_bytes = streaming.PIECE_BYTES if self.is_streamed else None
         load = Load(service, shelf, request, emit, slots, piece_bytes)
         self.loads[operation] = load
         self._lapses[operation] = self._node.loop.call_later(lapse_s, self._lapse, operation)

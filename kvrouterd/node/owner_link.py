@@ -1,4 +1,4 @@
-"""The reader's end of a link: posts receives into the pool, then asks the owner to send."""
+"""The reader's end of a link: asks the owner for pages, and receives them into the pool."""
 
 import logging
 import secrets

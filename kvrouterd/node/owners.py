@@ -9,6 +9,8 @@ from kvrouterd_client._wire import Flags, leading_true
 
 # A link may have broken for a reason that is gone, so an owner gets a second one.
 _ATTEMPTS_PER_OWNER = 2
+# Added to the distance of pages on disk, since any node's memory is nearer.
+DISK_STEPS = 3
 
 
 @dataclass(eq=False, slots=True)

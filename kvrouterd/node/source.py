@@ -21,7 +21,7 @@ from kvrouterd.transport.worker import Endpoint
 from kvrouterd_client._proto import common_pb2, peer_pb2, router_pb2
 from kvrouterd_client._wire import MAX_REQUEST_PAGES, Integers, split_hashes
 
-# A reader's further pulls wait in UCX while this much is in flight.
+# A reader's further pulls wait in UCX while this much is in flight, which is more than the largest pull.
 _MAX_LINK_BYTES = 96 << 20
 _MAX_LINK_PULLS = 256
 _REMEMBERED_LOADS = 256

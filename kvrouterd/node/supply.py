@@ -7,7 +7,7 @@ from itertools import count
 from kvrouterd.node.batch import Batch
 from kvrouterd.node.keeping import Keeper
 from kvrouterd.node.lookup import explain_miss
-from kvrouterd.node.owners import OwnerChoice
+from kvrouterd.node.owners import DISK_STEPS, OwnerChoice
 from kvrouterd.node.services import Services
 from kvrouterd.store.budgets import Region
 from kvrouterd.store.shelf import ABSENT, Shelf
@@ -15,7 +15,9 @@ from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._wire import Integers, leading_true
 
 # A load of up to this much does not queue behind bulk ones.
-_SMALL_LOAD_BYTES = 2 << 20
+SMALL_LOAD_BYTES = 2 << 20
+# An owner is silent until it has read a whole pull from its disk, and must not pass for dead.
+_DISK_PULL_BYTES = 16 << 20
 
 _load_ids = count(1)
 
@@ -88,9 +90,11 @@ class Supply:
         self._keeper.prepare()
         if owner:
             wanted = leading_true(owner.holds[page : page + pages])
+            if owner.distance >= DISK_STEPS:
+                wanted = min(wanted, _DISK_PULL_BYTES // shelf.page_bytes or 1)
             if not self._shelf.row_by_hash.keys().isdisjoint(hashes):
                 wanted = min(wanted, leading_true(self._shelf.find(hashes) == ABSENT))
-            is_small = len(self._hashes) * self._shelf.page_bytes <= _SMALL_LOAD_BYTES
+            is_small = len(self._hashes) * self._shelf.page_bytes <= SMALL_LOAD_BYTES
             batch = fetcher.pull(owner, shelf, hashes[:wanted], target, self._id, page, is_small)
         else:
             batch = fetcher.stage(here or shelf, shelf, hashes, target)

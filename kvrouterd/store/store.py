@@ -115,7 +115,7 @@ class Store:
     def seal(self, rows: Integers, hashes: Sequence[bytes], checksums: Digests) -> Integers:
         """Makes written pages visible, as transient. Returns the rows that the caller's claims are now on.
 
-        Where another writer was first, its page stands and the claim moves to it.
+        Where another writer was first, its page stands and the claim moves to it. If none was, it is `rows`.
         """
         if not len(rows):
             return rows
