@@ -111,9 +111,9 @@ class Client:
 
     def close(self) -> None:
         """Cancels what is in flight. On return, nothing touches the tensors. Later operations miss."""
-        thread = self._connection.close().thread
-        if thread is not threading.current_thread():
-            thread.join()
+        for thread in self._connection.close():
+            if thread is not threading.current_thread():
+                thread.join()
 
     def __enter__(self) -> "Client":
         return self

@@ -30,6 +30,8 @@ class Connection:
         self._process_id = os.getpid()
         self._lock = threading.RLock()
         self._closed = self._warned = False
+        # Of failed sessions, whose last copies may still be running.
+        self._earlier_threads: list[threading.Thread] = []
         self._session = Session(endpoint, self._log_change, self._devices)
 
     @property
@@ -41,11 +43,12 @@ class Connection:
             raise ValueError("this client was made before a fork: make a new one in the child process")
         with self._lock:
             if self._session.failure and not self._closed:
+                self._earlier_threads = [each for each in self._threads() if each.is_alive()]
                 self._session = Session(self._endpoint, self._log_change, self._devices)
             return self._session
 
-    def close(self) -> Session:
-        """Returns the last session, whose thread ends when no operation touches any tensor."""
+    def close(self) -> list[threading.Thread]:
+        """Returns the sessions' threads, which end when no operation touches any tensor."""
         if os.getpid() == self._process_id:
             with self._lock:
                 self._closed = True
@@ -53,7 +56,10 @@ class Connection:
             self.deadlines.close()
             self.copies.close()
             self.bulk.close()
-        return self._session
+        return self._threads()
+
+    def _threads(self) -> list[threading.Thread]:
+        return [*self._earlier_threads, self._session.thread]
 
     def _log_change(self, failure: str | None) -> None:
         if failure and not self._warned:

@@ -143,14 +143,14 @@ class Delivery:
             if session.pools and not chunk.in_place and session.pools.generation != chunk.generation:
                 return self._try_again(Status.UNAVAILABLE, "the node took its pages back during the copy")
             self.valid_pages[band : band + chunk.bands] = [intact_stop] * chunk.bands
+            if self._options.hold_s and intact_stop > start:
+                self.chunks.append(chunk)
             if intact_stop < stop:
                 if self._load.is_stopping():
                     return None
                 self._corrupt_page = intact_stop
                 self._bad_copies.append((chunk.source, intact_stop))
                 return self._try_again(Status.CORRUPT, "")
-            if self._options.hold_s:
-                self.chunks.append(chunk)
             if self.valid_pages[-1] == len(self.leg.hashes):
                 return self.finish(Status.OK, "")
             if stop == limit:

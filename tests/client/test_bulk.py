@@ -4,8 +4,9 @@ import itertools
 import threading
 from contextlib import contextmanager
 
+from kvrouterd_client import Client
 from kvrouterd_client._identity import band_digests
-from tests.support import MIB, Engine, eventually, flip_bit, summary
+from tests.support import MIB, Engine, eventually, flip_bit, kill, summary
 
 
 @contextmanager
@@ -69,20 +70,57 @@ def test_a_small_load_passes_bulk_loads_that_wait_for_the_clients_share(connect,
     assert list(map(summary, bulk)) == [(60, "ok")] * 3
 
 
-def test_a_cancel_ends_a_chunk_part_way_and_is_no_corruption(connect, fleet, monkeypatch):
-    writer, reader = Engine(connect(fleet.a), 16, 4 * MIB), Engine(client := connect(fleet.a), 16, 4 * MIB)
-    hashes, untouched, checks = writer.publish(16), reader.kv.copy(), itertools.count(1)
-    failures = fleet.a.metric("kvrouterd_checksum_failures_total")
+def at_page(monkeypatch, engine, page, action):
+    """Acts as the last band of a page is checked."""
+    checks, bands = itertools.count(1), len(engine.cache._layout.specs[0].band_bytes)
 
-    def cancel_at_page_4(rows):
-        if next(checks) == 5 * len(reader.cache._layout.specs[0].band_bytes):
-            load.cancel()
+    def check(rows):
+        if next(checks) == (page + 1) * bands:
+            action()
         return band_digests(rows)
 
-    monkeypatch.setattr("kvrouterd_client._chunks.band_digests", cancel_at_page_4)
+    monkeypatch.setattr("kvrouterd_client._chunks.band_digests", check)
     monkeypatch.setattr("kvrouterd_client._helpers.MAX_HELPERS", 0)
+
+
+def test_a_cancel_ends_a_chunk_part_way_and_is_no_corruption(connect, fleet, monkeypatch):
+    writer, reader = Engine(connect(fleet.a), 16, 4 * MIB), Engine(client := connect(fleet.a), 16, 4 * MIB)
+    hashes, untouched = writer.publish(16), reader.kv.copy()
+    failures = fleet.a.metric("kvrouterd_checksum_failures_total")
+    at_page(monkeypatch, reader, 4, lambda: load.cancel())
     with held_up(client):
         load = reader.load(hashes)  # In chunks of 1, 1, 2 and 4 pages.
     assert summary(load) == (5, "cancelled")
     assert reader.has_pages_of(writer, 5) and (reader.kv[:, 5:] == untouched[:, 5:]).all()
     assert fleet.a.metric("kvrouterd_checksum_failures_total") == failures
+
+
+def test_a_claim_that_ends_within_a_chunk_holds_every_page_that_it_counts(connect, fleet, monkeypatch):
+    writer = Engine(client := connect(fleet.a), 16, 4 * MIB)
+    hashes = writer.publish(16)
+    at_page(monkeypatch, writer, 4, lambda: claim.cancel())
+    with held_up(client):
+        claim = writer.cache.claim(hashes)
+    assert summary(claim) == (5, "cancelled")
+    assert all((claim.view(page, 3) == writer.kv[3, page]).all() for page in range(5))
+    assert claim.release()
+
+
+def test_close_waits_for_a_copy_whose_session_has_been_replaced(cluster, monkeypatch):
+    node = cluster.node(64 * MIB, None)
+    cluster.wait_ready()
+    engine, copying, may_go = (
+        Engine(client := Client(node.address), 4, 4 * MIB),
+        *(threading.Event() for _ in "ab"),
+    )
+    hashes, session = engine.publish(4), client._connection.latest_session
+    at_page(monkeypatch, engine, 0, lambda: (copying.set(), may_go.wait(20)))
+    load = engine.load(hashes, timeout=60)
+    assert copying.wait(20)
+    kill(node)
+    eventually(lambda: session.failure)
+    assert summary(engine.cache.lookup(hashes)) == (0, "unavailable")
+    join = session.thread.join
+    monkeypatch.setattr(session.thread, "join", lambda: (may_go.set(), join()))
+    client.close()
+    assert load.done()
