@@ -135,5 +135,9 @@ class Admission:
 
 
 def _may_pass(kind: str, size_bytes: int, share: _Share) -> bool:
-    """A small load that fits need not wait behind a bulk one that does not."""
-    return kind == "load" and size_bytes <= SMALL_LOAD_BYTES < next(iter(share.waiting.values())).size_bytes
+    """A small load need not wait behind a bulk one, so long as the small ones alone could not keep it out."""
+    first_bytes = next(iter(share.waiting.values())).size_bytes
+    if kind != "load" or not size_bytes <= SMALL_LOAD_BYTES < first_bytes:
+        return False
+    small_bytes = sum(each for each in share.running.values() if each <= SMALL_LOAD_BYTES)
+    return small_bytes + size_bytes + first_bytes <= share.limit_bytes

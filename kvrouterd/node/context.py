@@ -75,11 +75,11 @@ class NodeContext:
     def shelves_of(self, family: bytes) -> list[Shelf]:
         return self._shelves.in_family(family)
 
-    def present(self, namespace: bytes, hashes: Sequence[bytes]) -> Iterator[tuple[Shard, Flags]]:
-        """Each shard of a namespace that has any of the pages here, and which."""
+    def present(self, namespace: bytes, hashes: Sequence[bytes]) -> Iterator[tuple[Shard, Flags, Integers]]:
+        """Each shard of a namespace that has any of the pages here: which, and every page's row."""
         for shelf in self._shelves.in_namespace(namespace):
-            if (flags := shelf.find(hashes) != ABSENT).any():
-                yield shelf.spec.shard, flags
+            if (flags := (rows := shelf.find(hashes)) != ABSENT).any():
+                yield shelf.spec.shard, flags, rows
 
     def memory_region(self, number: int) -> Region:
         if number > len(self.pools.devices):

@@ -83,7 +83,7 @@ class Load:
         self._lent: deque[_Piece] = deque()
         # Lent pieces whose bookkeeping waits until the client has been told, so that it overlaps the copy.
         self._unnoted: deque[_Piece] = deque()
-        self._is_over = self._is_woken = False
+        self.is_over = self._is_woken = False
         self._job: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         # None if no page is here.
@@ -97,7 +97,7 @@ class Load:
     def advance(self) -> None:
         """Does all that can be done now."""
         self._is_woken = False
-        if self._is_over:
+        if self.is_over:
             return
         events: list[engine_pb2.Event] = []
         if self._job or not self._deliver(events):
@@ -108,13 +108,13 @@ class Load:
                 if events:
                     self._emit(events)
                     self._note_arrivals()
-                if not (self._timer or self._is_over):
+                if not (self._timer or self.is_over):
                     wait_s = max(_TICK_S, min(remaining_s, self._patience_s / 4))
                     self._timer = self._node.loop.call_later(wait_s, self._on_timer)
                 return
         events.append(last := engine_pb2.Event())
         last.end.pages, (last.end.status, last.end.detail) = self._end_page, self._outcome
-        self._is_over, self._next_band = True, self._passes
+        self.is_over, self._next_band = True, self._passes
         self._emit(events)
         self._note_arrivals()
         self._stop()
@@ -165,8 +165,8 @@ class Load:
         """Ends every claim. The client must have finished reading, or been told that its claims lapsed."""
         node = self._node
         node.loads.discard(self)
-        if not self._is_over:
-            self._is_over = True
+        if not self.is_over:
+            self.is_over = True
             self._stop()
         if self._local_rows is not None:
             node.release(self._local_rows)

@@ -79,7 +79,7 @@ async def _survey(
                 return False
         return True
 
-    for shard, flags in node.present(spec.namespace, hashes):
+    for shard, flags, _ in node.present(spec.namespace, hashes):
         add(shard, flags)
     status = common_pb2.STATUS_OK
     if not complete():

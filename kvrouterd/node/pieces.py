@@ -27,11 +27,15 @@ class PieceSizes:
 
     @property
     def next_bytes(self) -> int:
-        may_be_large = self._wanted_bytes > self.usual_bytes and len(self._node.loads) == 1 and self._is_fast
+        may_be_large = self._wanted_bytes > self.usual_bytes and self._is_fast and self._is_alone
         return min(self._wanted_bytes, self._largest_bytes if may_be_large else self.usual_bytes)
 
     def grow(self) -> None:
         self._wanted_bytes = min(2 * self._wanted_bytes, self._largest_bytes)
+
+    @property
+    def _is_alone(self) -> bool:
+        return sum(not load.is_over for load in self._node.loads) <= 1
 
     @property
     def _is_fast(self) -> bool:

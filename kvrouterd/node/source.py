@@ -49,11 +49,11 @@ class PeerService:
 
     def _holdings(self, query: peer_pb2.SurveyQuery) -> router_pb2.Holdings:
         answer, own = router_pb2.Holdings(), router_pb2.Node(incarnation=self._node.incarnation)
-        for shard, flags in self._node.present(query.namespace, split_hashes(query.hashes)):
-            edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
-            answer.holdings.add(
-                node=own, shard=shard.to_message(), tier=common_pb2.TIER_HOST, runs=edges.tolist()
-            )
+        for shard, flags, rows in self._node.present(query.namespace, split_hashes(query.hashes)):
+            on_disk = flags & self._node.on_disk(rows)
+            for tier, held in ((common_pb2.TIER_HOST, flags & ~on_disk), (common_pb2.TIER_DISK, on_disk)):
+                if edges := np.flatnonzero(np.diff(held, prepend=False, append=False)).tolist():
+                    answer.holdings.add(node=own, shard=shard.to_message(), tier=tier, runs=edges)
         return answer
 
     async def _serve(self, context: Any) -> None:

@@ -15,7 +15,7 @@ def sizes_mib(monkeypatch, load_mib, pool_mib=4096, loads=1, mib_per_s=1000, lim
     node = SimpleNamespace(
         store=SimpleNamespace(host=SimpleNamespace(capacity_bytes=pool_mib * MIB)),
         window_bytes=min(96, pool_mib // 4) * MIB,
-        loads=range(loads),
+        loads=[SimpleNamespace(is_over=number >= loads) for number in range(3)],
     )
     sizes, found = pieces.PieceSizes(node, load_mib * MIB, limit_bytes), []
     for _ in range(6):

@@ -3,9 +3,12 @@ import resource
 import pytest
 
 from kvrouterd.cli.cluster import Cluster
+from kvrouterd.serving.hints import write_hint
 from kvrouterd_client import RouterClient
+from kvrouterd_client._proto import common_pb2, peer_pb2, peer_pb2_grpc
+from kvrouterd_client._wire import join_hashes
 from tests.conftest import check_clean
-from tests.support import MIB, Engine, claimed, eventually, kill, pool_pages, restart, summary
+from tests.support import MIB, Engine, Stream, claimed, eventually, kill, pool_pages, restart, summary
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +46,20 @@ def test_evicted_pages_load_from_disk(daemons, connect, remote, layerwise):
         assert summary(reader.load(hashes, layerwise=layerwise, keep=False)) == (40, "ok")
         assert reader.has_pages_of(writer, 40)
     assert node.metric("kvrouterd_disk_read_bytes_total") - read_bytes >= 7 * MIB
+
+
+def test_a_hinted_source_says_which_pages_are_on_its_disk(daemons, connect):
+    _, node, peer = daemons
+    writer, reader = Engine(connect(node), 40), Engine(connect(peer), 40)
+    oldest, *_, newest = spill(writer, node)
+    hashes = [*newest[:2], *oldest[2:]]
+    query = {"namespace": writer.cache._layout.specs[0].namespace, "hashes": join_hashes(hashes)}
+    with Stream(node.listen, peer_pb2_grpc.PeerServiceStub, "Survey") as stream:
+        stream.send(peer_pb2.SurveyRequest(queries=[query]))
+        found = {each.tier: list(each.runs) for each in stream.receive().answers[0].holdings}
+    assert found == {common_pb2.TIER_HOST: [0, 2], common_pb2.TIER_DISK: [2, 40]}
+    assert summary(reader.load(hashes, keep=False, hint=write_hint(node.listen, hashes))) == (40, "ok")
+    assert reader.has_pages_of(writer, 40)
 
 
 def test_a_kept_page_returns_to_memory_and_displaces_others_to_disk(daemons, connect):
