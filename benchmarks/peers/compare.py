@@ -90,9 +90,11 @@ def main():
         for system, results in runs.items():
             row = {
                 k: round(statistics.median(r[k] for r in results), 3)
-                for k in ("gb_per_s", "cpu_s_per_gb", "p50_ms", "p99_ms", "store_ms")
+                for k in ("gb_per_s", "cpu_s_per_gb", "p50_ms", "p99_ms", "store_ms", "lookup_256_p50_ms")
+                if results[0][k] is not None
             }
-            row |= {k: results[-1][k] for k in ("lookup_256_p50_ms", "idle_cpu_percent") if results[-1][k]}
+            if idle := results[-1]["idle_cpu_percent"]:
+                row["idle_cpu_percent"] = idle
             table.setdefault(workload, {})[system] = row
             print(f"{workload} {system:10}", *(f"{k}={v}" for k, v in row.items()), flush=True)
     print(json.dumps(table))
