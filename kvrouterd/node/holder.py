@@ -6,9 +6,9 @@ from kvrouterd.store.shelf import Shelf
 
 
 class Holder(Protocol):
-    # Transient pages that were left in the pool because this load has yet to reach them.
     # It asks for no more pages, though it may still hold some.
     is_over: bool
+    # Transient pages that were left in the pool because this load has yet to reach them.
     inherited: list[tuple[Shelf, list[bytes]]]
 
     @property

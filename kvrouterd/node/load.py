@@ -239,12 +239,8 @@ class Load:
         if obstacle is Obstacle.OWNERS_UNKNOWN:
             self._run(partial(supply.locate, self._next_page, self._remaining_s))
         elif obstacle is Obstacle.ROOM_IS_COMING:
-            patience_s = min(_PATIENCE_S, self._timeout_s / 4)
-            self._run(
-                partial(
-                    supply.wait_for_spill, max(self._sizes.usual_bytes, self._sizes.next_bytes), patience_s
-                )
-            )
+            size_bytes = max(self._sizes.usual_bytes, self._sizes.next_bytes)
+            self._run(partial(supply.wait_for_spill, size_bytes, min(_PATIENCE_S, self._timeout_s / 4)))
         # Otherwise the client's release, or a landing, will wake it.
         elif obstacle is not Obstacle.SLOTS_ARE_BUSY and (self.is_claim or not self._lent):
             self._node.room.join(supply.ticket)
