@@ -179,8 +179,8 @@ class Fetcher:
         if self._bequeath(shelf, hashes):
             return
         rows = shelf.find(hashes)
-        rows = rows[rows != ABSENT]
-        store.drop(rows[(store.table.state[rows] == State.TRANSIENT) & (store.table.claims[rows] == 0)])
+        rows = store.transient(rows[rows != ABSENT])
+        store.drop(rows[store.table.claims[rows] == 0])
 
     def report_corrupt(self, batch: Batch, index: int) -> None:
         """Drops this node's copy of a page that failed its checksum, and has the owner check its own."""

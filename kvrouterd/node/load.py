@@ -27,7 +27,7 @@ from kvrouterd.serving.daemon import spawn
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.table import State
 from kvrouterd_client._proto import common_pb2, engine_pb2
-from kvrouterd_client._wire import POOL_SHIFT, Digests, Integers, leading_true, pack, split_hashes
+from kvrouterd_client._wire import POOL_SHIFT, Integers, leading_true, pack, split_hashes, unpack_digests
 
 # How long a load waits on a silent owner while another has the pages, and for room in the pool.
 _PATIENCE_S = 0.5
@@ -137,8 +137,11 @@ class Load:
         band = self._passes - 1 if shelf.band is None else shelf.band
         return page < self._end_page and (band, page) >= (self._next_band, self._next_page)
 
-    def checksum_masks(self, first_page: int, pages: int) -> Digests:
-        return self._shelf.spec.checksum_masks(self._hashes[first_page : first_page + pages])
+    def digests_of(self, chunk: engine_pb2.Chunk) -> list[list[int]]:
+        """What each band of the chunk's pages should hash to."""
+        hashes = self._hashes[chunk.first_page : chunk.first_page + len(chunk.offsets) // 8]
+        bands = range(chunk.first_band, chunk.first_band + chunk.bands)
+        return self._shelf.spec.unmask(hashes, bands, unpack_digests(chunk.checksums).tolist())
 
     @property
     def band_starts(self) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from kvrouterd.node.context import NodeContext
 from kvrouterd.node.load import Load
 from kvrouterd_client._copying import intact
 from kvrouterd_client._proto import engine_pb2
-from kvrouterd_client._wire import leading_true, unpack_digests, unpack_integers
+from kvrouterd_client._wire import leading_true, unpack_integers
 
 # Under gRPC's usual limit of 4 MiB for a message, unless one page is larger.
 PIECE_BYTES = 2 << 20
@@ -20,11 +20,9 @@ def fill(node: NodeContext, load: Load, chunk: engine_pb2.Chunk, verify: bool) -
     data = b"".join(node.pools.view(offset, row_bytes) for offset in offsets)
     if verify:
         rows = np.frombuffer(data, np.uint8).reshape(pages, row_bytes)
-        masks = load.checksum_masks(chunk.first_page, pages)[:, chunk.first_band :][:, : chunk.bands]
-        digests = unpack_digests(chunk.checksums).reshape(pages, chunk.bands) ^ masks
-        for band in range(chunk.bands):
+        for band, digests in enumerate(load.digests_of(chunk)):
             part = rows[:pages, starts[band] - starts[0] : starts[band + 1] - starts[0]]
-            pages = leading_true(intact(part, digests[:pages, band]))
+            pages = leading_true(intact(part, np.array(digests[:pages], np.uint64)))
     chunk.data = data[: pages * row_bytes]
     chunk.offsets, chunk.checksums = chunk.offsets[: 8 * pages], chunk.checksums[: 8 * pages * chunk.bands]
     return chunk.first_page + pages if pages < len(offsets) else None
