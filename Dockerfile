@@ -6,6 +6,9 @@ ARG VLLM_IMAGE=vllm/vllm-openai:v0.33.0
 FROM mambaorg/micromamba:2 AS build
 USER root
 WORKDIR /opt/source
+# For the native kernel.
+RUN command -v cc || { apt-get -qq update && apt-get -qq install -y --no-install-recommends gcc libc6-dev; }
+ARG KVROUTERD_CUDA=13
 COPY pyproject.toml README.md ./
 COPY client client
 COPY kvrouterd kvrouterd

@@ -2,22 +2,37 @@ PYTHON ?= python3
 BIN := .venv/bin
 GENERATED := client/kvrouterd_client/_proto
 GENERATOR := .tools/protoc/bin/python
+KERNEL := client/kvrouterd_client/_copy/_kernel.abi3.so
+KERNEL_SOURCES := $(wildcard client/kernel/*.c client/kernel/*.h) client/kernel/build.py
+# The versions that the tests use, so that `make test` after `make demo` replaces nothing.
+DEMO_PINS := $(shell grep -oE '"(torch==|transformers~=)[^"]+"' pyproject.toml)
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-packaging test-engines test-deploy test-slow test-chaos test-flakes test-gpu lint proto proto-baseline references redis-server
+.PHONY: install demo test test-packaging test-engines test-deploy test-slow test-chaos test-flakes test-gpu
+.PHONY: test-sanitizers test-aarch64 lint proto proto-baseline references redis-server
 
-install: .venv/.installed
+install: .venv/.installed $(KERNEL)
 
-.venv/.installed: pyproject.toml
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+
+.venv/.installed: EXTRAS := '.[dev]'
+.venv/.demo: EXTRAS := '.[demo]' $(DEMO_PINS)
+.venv/.installed .venv/.demo: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable $(EXTRAS)
 	@# Compiles only the modules that are used, which is a small part of torch and transformers.
 	@$(BIN)/python -c 'import kvrouterd.cli.daemons, kvrouterd.node.daemon, kvrouterd.router.daemon, ucxx'
 	@$(BIN)/python -c 'import transformers.models.llama.modeling_llama'
-	@touch $@
+	@touch $@ .venv/.demo
+
+# The install builds the kernel. This builds it again after an edit, or once there is a compiler.
+$(KERNEL): $(KERNEL_SOURCES) | $(BIN)/pip
+	@rm -f $@
+	@$(BIN)/python client/kernel/build.py $@ || \
+	  echo "The native kernel was not built, so copies will use numpy. It needs cc and Python's headers."
 
 # The generator pins an old protobuf, so it gets an environment of its own.
 .tools/protoc/.installed:
@@ -25,7 +40,7 @@ install: .venv/.installed
 	$(GENERATOR) -m pip install --quiet grpcio-tools==1.71.2
 	@touch $@
 
-demo: install
+demo: .venv/.demo $(KERNEL)
 	$(BIN)/kvrouterd demo
 
 test: lint redis-server
@@ -58,8 +73,12 @@ test-flakes: install
 	for run in $$(seq $(RUNS)); do echo "run $$run"; $(BIN)/pytest -q --numprocesses 3 $(SUITES) || exit 1; done
 
 test-gpu: install
-	$(BIN)/pytest -m gpu -rs
+	$(BIN)/pytest -m gpu -rs tests/tiers/test_gpu.py tests/kernels
 	$(BIN)/python benchmarks/tiers.py gpu
+	if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(BIN)/kvrouterd bench --device cuda; fi
+
+test-sanitizers test-aarch64: install
+	scripts/test_kernel.sh $(@:test-%=%)
 
 test-engines: install
 	scripts/test_engines.sh

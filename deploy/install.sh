@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: install.sh PREFIX [gpu]
+# usage: [KVROUTERD_CUDA=12] install.sh PREFIX [gpu]
 # Installs kvrouterd into PREFIX with a Python of its own and conda-forge's UCX, which has the InfiniBand
 # modules that the wheel's lacks. RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=1 makes a node use it.
 set -euo pipefail
@@ -9,8 +9,13 @@ prefix=$(realpath -m "$1") source=$(realpath "$(dirname "$0")/..")
 
 packages=(python=3.12 pip ucx=1.22) requirements=("$source")
 if [[ $# = 2 ]]; then
-  packages+=(cuda-cudart cuda-version=12) requirements+=(torch)
+  # torch, UCXX and the runtime must be for one CUDA. PyPI's last torch for CUDA 12 is 2.10.
+  cuda=${KVROUTERD_CUDA:-13}
+  packages+=(cuda-cudart "cuda-version=$cuda")
+  [[ $cuda = 12 ]] && requirements+=('torch<2.11') || requirements+=('torch>=2.11')
 fi
 [[ -d $prefix/conda-meta ]] && action=install || action=create
 micromamba "$action" --quiet --yes --always-copy --prefix "$prefix" --override-channels --channel conda-forge "${packages[@]}"
 "$prefix/bin/python" -m pip install --quiet --no-cache-dir --root-user-action=ignore "${requirements[@]}"
+"$prefix/bin/python" -c 'import kvrouterd_client._copy._kernel' 2>/dev/null ||
+  echo "The native kernel was not built, so copies will use numpy. It needs cc." >&2
