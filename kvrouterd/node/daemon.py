@@ -56,6 +56,8 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         stack.callback(transport.close)
         if settings.require_rdma:
             transport.require_rdma()
+        if settings.needs_cuda:
+            transport.require_cuda()
         for memory in (pools.host.pages, *(device.memory for device in pools.devices)):
             transport.register(memory)
         await stack.enter_async_context(background_tasks())

@@ -100,6 +100,7 @@ class OwnerLink:
         worker = transport.express("receiver") if self.is_express else transport.receiver
         ours = peer_link.greeting(self._node.incarnation, worker)
         ours.express = self.is_express
+        ours.takes_long_segments = transport.has_long_segments and not self.is_express
         await call.write(peer_pb2.LinkRequest(greeting=ours))
         theirs = (await read(call)).greeting
         if theirs.incarnation != self.incarnation:

@@ -58,7 +58,7 @@ class PeerService:
 
     async def _serve(self, context: Any) -> None:
         transport, theirs = self._node.transport, (await read(context)).greeting
-        worker = transport.express("sender") if theirs.express else transport.sender
+        worker = transport.sender_for(theirs.express, theirs.takes_long_segments)
         endpoint = peer_link.connect(worker, theirs)
         try:
             ours = peer_link.greeting(self._node.incarnation, worker)

@@ -175,6 +175,11 @@ class NodeSettings(DaemonSettings):
     require_rdma: bool = setting(
         SWITCH, "false", "Refuse to start without RDMA, and refuse each link that would use TCP."
     )
+
+    @property
+    def needs_cuda(self) -> bool:
+        return any(device != "cpu" for device in self.gpu_pool_bytes)
+
     span_gaps: bool = setting(SWITCH, "false", "Let owners send across small gaps in place of packing pages.")
     host: str = setting(TEXT, "", "Sources on the same host are preferred.", "host-label")
     zone: str = setting(TEXT, "", "Then those in the same zone.", "zone-label")

@@ -251,7 +251,8 @@ class Endpoint:
                 batch.requests.append(post(self._worker.array(buffer), tag))
                 batch.posted += 1
                 self._sending_bytes += batch.is_send and buffer.nbytes
-        except ucx.UCXError as error:
+        # UCXX raises ValueError for a buffer in memory that it cannot use.
+        except (ucx.UCXError, ValueError) as error:
             batch.error = f"UCX: {error}"
             self.close()
         return True

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvrouterd.transport import worker
+from kvrouterd.errors import StartupError
+from kvrouterd.transport import ucx, worker
 from kvrouterd.transport.worker import TransportError
 from tests.support import MIB, random_bytes, with_transport
 
@@ -68,6 +69,64 @@ def test_a_damaged_address_never_reaches_ucx():
         for address in (b"", b"\xff" * 200, transport.sender.address[1:]):
             with pytest.raises(TransportError, match="damaged"):
                 transport.receiver.connect(address)
+
+    with_transport(scenario)
+
+
+def test_a_buffer_that_ucxx_refuses_fails_its_batch():
+    def refuse(_):
+        raise ValueError("UCX is not configured with CUDA support")
+
+    async def scenario(transport):
+        owner = transport.sender.connect(transport.receiver.address)
+        transport.sender.array = refuse
+        assert "CUDA support" in await post(owner.send, [np.zeros(8, np.uint8)], 1)
+
+    with_transport(scenario)
+
+
+def test_a_gpu_pool_needs_ucxs_cuda_transport():
+    async def scenario(transport):
+        transport.resources = ["tcp/lo"]
+        with pytest.raises(StartupError, match="needs UCX's cuda_copy transport, but UCX has only tcp/lo"):
+            transport.require_cuda()
+        transport.resources.append("cuda_copy/cuda")
+        transport.require_cuda()
+
+    with_transport(scenario)
+
+
+@pytest.mark.parametrize(("ports", "rails"), [({}, "1"), ({"a:1": "ACTIVE", "b:1": "ACTIVE"}, "2")])
+def test_ucxxs_defaults_for_rails_and_staging_are_replaced(monkeypatch, ports, rails):
+    monkeypatch.setattr(ucx, "rdma_ports", lambda: ports)
+    names = ("UCX_MAX_RNDV_RAILS", "UCX_RNDV_FRAG_MEM_TYPE")
+    for name in names:
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+
+    async def scenario(transport):
+        assert [os.environ[name] for name in names] == [rails, "host"]
+
+    with_transport(scenario)
+
+
+@pytest.mark.parametrize("chosen", [None, "64K"])
+def test_only_a_reader_that_takes_long_segments_is_sent_them(monkeypatch, chosen):
+    sizes, start = {}, worker.Worker.__init__
+
+    def noting_start(self, *arguments):
+        sizes[self] = {os.environ[f"UCX_TCP_{side}_SEG_SIZE"] for side in ("TX", "RX")}
+        start(self, *arguments)
+
+    monkeypatch.setattr(worker.Worker, "__init__", noting_start)
+    for side in ("TX", "RX") if chosen else ():
+        monkeypatch.setenv(f"UCX_TCP_{side}_SEG_SIZE", chosen)
+
+    async def scenario(transport):
+        assert transport.has_long_segments == (not chosen)
+        assert sizes[transport.receiver] == sizes[transport.sender_for(False, True)] == {chosen or "1M"}
+        for is_express in (False, True):
+            assert sizes[transport.sender_for(is_express, False)] == {chosen or "256K"}
 
     with_transport(scenario)
 

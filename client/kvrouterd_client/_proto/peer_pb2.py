@@ -26,7 +26,7 @@ from kvrouterd_client._proto import common_pb2 as kvrouterd_dot_v1_dot_common__p
 from kvrouterd_client._proto import router_pb2 as kvrouterd_dot_v1_dot_router__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrouterd/v1/peer.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\x1a\x19kvrouterd/v1/router.proto\";\n\rSurveyRequest\x12*\n\x07queries\x18\x01 \x03(\x0b\x32\x19.kvrouterd.v1.SurveyQuery\"J\n\x0bSurveyQuery\x12\x11\n\tnamespace\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\"9\n\x0eSurveyResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Holdings\"\x8f\x01\n\x0bLinkRequest\x12(\n\x08greeting\x18\x01 \x01(\x0b\x32\x16.kvrouterd.v1.Greeting\x12\'\n\x08suspects\x18\x02 \x03(\x0b\x32\x15.kvrouterd.v1.Suspect\x12-\n\x0bsettlements\x18\x03 \x03(\x0b\x32\x18.kvrouterd.v1.Settlement\"8\n\x0cLinkResponse\x12(\n\x08greeting\x18\x01 \x01(\x0b\x32\x16.kvrouterd.v1.Greeting\"q\n\x08Greeting\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\x12\x13\n\x0bucx_address\x18\x03 \x01(\x0c\x12\x10\n\x08pull_tag\x18\x04 \x01(\x06\x12\x0f\n\x07\x65xpress\x18\x05 \x01(\x08\"\xc0\x01\n\x04Pull\x12\x10\n\x08shelf_id\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x11\n\x04\x62\x61nd\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rmessage_pages\x18\x04 \x03(\r\x12\x11\n\tfirst_tag\x18\x05 \x01(\x06\x12\x0f\n\x07load_id\x18\x06 \x01(\x04\x12\x10\n\x08position\x18\x07 \x01(\r\x12\x13\n\x0bspare_pages\x18\x08 \x03(\rB\x07\n\x05_band\"Q\n\x06Pulled\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x11\n\tchecksums\x18\x02 \x01(\x0c\x12\x0e\n\x06places\x18\x03 \x03(\r\x12\x15\n\rmay_have_more\x18\x04 \x01(\x08\"E\n\x07Suspect\x12\x10\n\x08shelf_id\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes2\x99\x01\n\x0bPeerService\x12\x41\n\x04Link\x12\x19.kvrouterd.v1.LinkRequest\x1a\x1a.kvrouterd.v1.LinkResponse(\x01\x30\x01\x12G\n\x06Survey\x12\x1b.kvrouterd.v1.SurveyRequest\x1a\x1c.kvrouterd.v1.SurveyResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrouterd/v1/peer.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\x1a\x19kvrouterd/v1/router.proto\";\n\rSurveyRequest\x12*\n\x07queries\x18\x01 \x03(\x0b\x32\x19.kvrouterd.v1.SurveyQuery\"J\n\x0bSurveyQuery\x12\x11\n\tnamespace\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\"9\n\x0eSurveyResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Holdings\"\x8f\x01\n\x0bLinkRequest\x12(\n\x08greeting\x18\x01 \x01(\x0b\x32\x16.kvrouterd.v1.Greeting\x12\'\n\x08suspects\x18\x02 \x03(\x0b\x32\x15.kvrouterd.v1.Suspect\x12-\n\x0bsettlements\x18\x03 \x03(\x0b\x32\x18.kvrouterd.v1.Settlement\"8\n\x0cLinkResponse\x12(\n\x08greeting\x18\x01 \x01(\x0b\x32\x16.kvrouterd.v1.Greeting\"\x8e\x01\n\x08Greeting\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\x12\x13\n\x0bucx_address\x18\x03 \x01(\x0c\x12\x10\n\x08pull_tag\x18\x04 \x01(\x06\x12\x0f\n\x07\x65xpress\x18\x05 \x01(\x08\x12\x1b\n\x13takes_long_segments\x18\x06 \x01(\x08\"\xc0\x01\n\x04Pull\x12\x10\n\x08shelf_id\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x11\n\x04\x62\x61nd\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rmessage_pages\x18\x04 \x03(\r\x12\x11\n\tfirst_tag\x18\x05 \x01(\x06\x12\x0f\n\x07load_id\x18\x06 \x01(\x04\x12\x10\n\x08position\x18\x07 \x01(\r\x12\x13\n\x0bspare_pages\x18\x08 \x03(\rB\x07\n\x05_band\"Q\n\x06Pulled\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x11\n\tchecksums\x18\x02 \x01(\x0c\x12\x0e\n\x06places\x18\x03 \x03(\r\x12\x15\n\rmay_have_more\x18\x04 \x01(\x08\"E\n\x07Suspect\x12\x10\n\x08shelf_id\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes2\x99\x01\n\x0bPeerService\x12\x41\n\x04Link\x12\x19.kvrouterd.v1.LinkRequest\x1a\x1a.kvrouterd.v1.LinkResponse(\x01\x30\x01\x12G\n\x06Survey\x12\x1b.kvrouterd.v1.SurveyRequest\x1a\x1c.kvrouterd.v1.SurveyResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,14 +43,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LINKREQUEST']._serialized_end=435
   _globals['_LINKRESPONSE']._serialized_start=437
   _globals['_LINKRESPONSE']._serialized_end=493
-  _globals['_GREETING']._serialized_start=495
-  _globals['_GREETING']._serialized_end=608
-  _globals['_PULL']._serialized_start=611
-  _globals['_PULL']._serialized_end=803
-  _globals['_PULLED']._serialized_start=805
-  _globals['_PULLED']._serialized_end=886
-  _globals['_SUSPECT']._serialized_start=888
-  _globals['_SUSPECT']._serialized_end=957
-  _globals['_PEERSERVICE']._serialized_start=960
-  _globals['_PEERSERVICE']._serialized_end=1113
+  _globals['_GREETING']._serialized_start=496
+  _globals['_GREETING']._serialized_end=638
+  _globals['_PULL']._serialized_start=641
+  _globals['_PULL']._serialized_end=833
+  _globals['_PULLED']._serialized_start=835
+  _globals['_PULLED']._serialized_end=916
+  _globals['_SUSPECT']._serialized_start=918
+  _globals['_SUSPECT']._serialized_end=987
+  _globals['_PEERSERVICE']._serialized_start=990
+  _globals['_PEERSERVICE']._serialized_end=1143
 # @@protoc_insertion_point(module_scope)

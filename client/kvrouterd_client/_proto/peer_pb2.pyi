@@ -44,18 +44,20 @@ class LinkResponse(_message.Message):
     def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("protocol_version", "incarnation", "ucx_address", "pull_tag", "express")
+    __slots__ = ("protocol_version", "incarnation", "ucx_address", "pull_tag", "express", "takes_long_segments")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     UCX_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PULL_TAG_FIELD_NUMBER: _ClassVar[int]
     EXPRESS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_LONG_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     incarnation: int
     ucx_address: bytes
     pull_tag: int
     express: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., incarnation: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., pull_tag: _Optional[int] = ..., express: bool = ...) -> None: ...
+    takes_long_segments: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., incarnation: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., pull_tag: _Optional[int] = ..., express: bool = ..., takes_long_segments: bool = ...) -> None: ...
 
 class Pull(_message.Message):
     __slots__ = ("shelf_id", "hashes", "band", "message_pages", "first_tag", "load_id", "position", "spare_pages")
