@@ -20,6 +20,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Triton reads this as it is imported, so one run has the interpreter or a GPU, and not both."""
+    os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr == "gpu" else "1"
+
+
 @pytest.fixture(scope="module", autouse=True)
 def quick_starts(request):
     """Suites about starting and stopping, or with network namespaces, run the real command."""

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from kvrouterd_client._arguments import check_layer
-from kvrouterd_client._chunks import chunk_pages
 from kvrouterd_client._delivery import Delivery, LoadOptions
 from kvrouterd_client._loading import Loading
 from kvrouterd_client._operation import Scope
 from kvrouterd_client._results import Result, Status
+from kvrouterd_client._wire import unpack_integers
 
 
 class Claiming(Loading):
+    uses_slots = False
+
     def __init__(self, scope: Scope, timeout_s: float, hashes: list[bytes], options: LoadOptions) -> None:
         no_slots = [np.zeros(len(hashes), np.int64)] * len(scope.layout.groups)
         super().__init__(scope, timeout_s, hashes, no_slots, options)
@@ -43,9 +45,12 @@ class Claiming(Loading):
             raise ValueError("these pages were stored at another tensor-parallel size, so load them instead")
         index = page - leg.first_page
         chunk = chunks[bisect_right(chunks, index, key=lambda each: each.first_page) - 1]
-        rows_at, offsets = chunk_pages(self._pools, chunk, page_bytes := leg.spec.page_bytes)
-        rows = rows_at(int(offsets[index - chunk.first_page]), 1, page_bytes, page_bytes)
-        return leg.group.layer_in(rows if self._pools else rows.copy(), layer, index=0)
+        in_chunk, page_bytes = index - chunk.first_page, leg.spec.page_bytes
+        if self._pools:
+            rows = self._pools.rows(unpack_integers(chunk.offsets).item(in_chunk), 1, page_bytes, page_bytes)
+        else:
+            rows = np.frombuffer(chunk.data, np.uint8, page_bytes, in_chunk * page_bytes)[None].copy()
+        return leg.group.layer_in(rows, layer, index=0)
 
     def release(self) -> bool:
         self.stop(Status.CANCELLED, "released by the caller")

@@ -1,10 +1,11 @@
 """An engine's connection to its node."""
 
+import logging
 import threading
 import time
 import weakref
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from kvrouterd_client._allocation import Allocation, allocate
@@ -12,6 +13,7 @@ from kvrouterd_client._arguments import integer, seconds, text
 from kvrouterd_client._cache import CONTROL_TIMEOUT_S, DEFAULT_TIMEOUT_S, Cache
 from kvrouterd_client._connection import Connection
 from kvrouterd_client._control import result_of, start_call
+from kvrouterd_client._copy.native import INSTRUCTION_SETS
 from kvrouterd_client._credentials import Credentials
 from kvrouterd_client._endpoint import Endpoint
 from kvrouterd_client._group import Group
@@ -20,6 +22,8 @@ from kvrouterd_client._operation import Scope
 from kvrouterd_client._proto import control_pb2
 from kvrouterd_client._results import ControlResult
 from kvrouterd_client._wire import DOMAINS, MAX_SHARDS
+
+log = logging.getLogger("kvrouterd_client")
 
 DEFAULT_STATE_DIR = "/dev/shm/kvrouterd"
 SOCKET_NAME = "node.sock"
@@ -41,6 +45,7 @@ class Client:
         """`address` is the node's socket, or else its `--client-listen`, which may need `credentials`."""
         self._connection = Connection(Endpoint(address, credentials))
         self._settled_once = False
+        _warn_of_missing_kernel()
         weakref.finalize(self, self._connection.close)
 
     def register(
@@ -131,11 +136,22 @@ class Client:
             self._settled_once = True
         for group in layout.groups:
             session.open_device(group.device)
+        session.add_kernels(layout.kernel_names)
         return Scope(self, self._connection, layout)
 
     def _control(self, method: str, request: Any, timeout: float) -> ControlResult:
         session = self._connection.session()
         return result_of(session, start_call(session, method, request, seconds("timeout", timeout)))
+
+
+@cache
+def _warn_of_missing_kernel() -> None:
+    """Once for a process. pip hides what the build said."""
+    if not INSTRUCTION_SETS:
+        log.warning(
+            "the native kernel is missing, so copies use numpy, which is slower: "
+            "install the client again with a C compiler and Python's headers"
+        )
 
 
 def _names(model: str, tenant: str, domain: str, kv_format: str) -> dict[str, str]:

@@ -3,13 +3,13 @@
 import logging
 import os
 import threading
-from typing import Any
 
+from kvrouterd_client._copy.plan import cpu_kernel_name
 from kvrouterd_client._deadlines import Deadlines
 from kvrouterd_client._endpoint import Endpoint
-from kvrouterd_client._helpers import Crew
 from kvrouterd_client._results import Status
-from kvrouterd_client._session import Session
+from kvrouterd_client._session import Registered, Session
+from kvrouterd_client._workers import Workers
 
 log = logging.getLogger("kvrouterd_client")
 
@@ -18,21 +18,16 @@ class Connection:
     """Reconnects when an operation needs it to, so a client whose node is down costs nothing while idle."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        self._registered = Registered(kernels={cpu_kernel_name()})
         self.deadlines = Deadlines()
-        # Stores copy here, so that a large one does not hold up the session's loads.
-        self.copies = Crew("kvrouterd-store")
-        # Bulk loads take their events here, so that a large chunk does not hold up lookups and small loads.
-        self.bulk = Crew("kvrouterd-load")
-        self.copies.grow_to(1)
-        self.bulk.grow_to(1)
+        self.workers = Workers()
         self._endpoint = endpoint
-        self._devices: set[Any] = set()
         self._process_id = os.getpid()
         self._lock = threading.RLock()
         self._closed = self._warned = False
         # Of failed sessions, whose last copies may still be running.
         self._earlier_threads: list[threading.Thread] = []
-        self._session = Session(endpoint, self._log_change, self._devices)
+        self._session = self._new_session()
 
     @property
     def latest_session(self) -> Session:
@@ -44,7 +39,7 @@ class Connection:
         with self._lock:
             if self._session.failure and not self._closed:
                 self._earlier_threads = [each for each in self._threads() if each.is_alive()]
-                self._session = Session(self._endpoint, self._log_change, self._devices)
+                self._session = self._new_session()
             return self._session
 
     def close(self) -> list[threading.Thread]:
@@ -54,9 +49,11 @@ class Connection:
                 self._closed = True
             self._session.close("the client is closed", Status.CANCELLED)
             self.deadlines.close()
-            self.copies.close()
-            self.bulk.close()
+            self.workers.close()
         return self._threads()
+
+    def _new_session(self) -> Session:
+        return Session(self._endpoint, self.workers, self._registered, self._log_change)
 
     def _threads(self) -> list[threading.Thread]:
         return [*self._earlier_threads, self._session.thread]

@@ -1,21 +1,22 @@
 """One leg of a load: asks for it, takes each chunk in turn, and asks again after a corrupt page."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from kvrouterd_client._chunks import ChunkCopy, chunk_pages
+import numpy as np
+
+from kvrouterd_client._copy.devices import wait_for_engine
+from kvrouterd_client._copy.job import Direction, Job, Pages
+from kvrouterd_client._copy.threads import threads_for
 from kvrouterd_client._layout import Leg
 from kvrouterd_client._operation import Operation
 from kvrouterd_client._proto import common_pb2, engine_pb2
 from kvrouterd_client._results import WIRE_STATUS, Status, status_from_wire
-from kvrouterd_client._wire import fill_hashes, unpack_digests
+from kvrouterd_client._wire import fill_hashes, leading_true, unpack_digests, unpack_integers
 
 # Each corrupt page, or lapsed claim, costs one. The next attempt asks another source.
 _MAX_ATTEMPTS = 4
-# The least that is worth waking a thread for.
-MIN_PART_BYTES = 4 << 20
 
 
 class LoadOptions(NamedTuple):
@@ -63,7 +64,7 @@ class Delivery:
 
     def _ask_after_engine(self) -> None:
         """The node cannot wait on the engine's stream, whose queued work may still use the slots."""
-        self.leg.plan.streams.finish()
+        wait_for_engine(self._load.engine_events)
         self._ask()
 
     def _ask(self) -> None:
@@ -136,17 +137,15 @@ class Delivery:
         limit = self.valid_pages[band - 1] if band else len(self.leg.hashes)
         start, stop = self.valid_pages[band], min(first_page + len(chunk.offsets) // 8, limit)
         if band == self.settled_bands and first_page <= start < stop:
-            try:
-                intact_stop = start + self._copy(chunk, start - first_page, start, stop)
-            finally:
-                self.leg.plan.streams.finish()
+            intact_pages, is_corrupt = self._copy(chunk, start - first_page, start, stop)
+            intact_stop = start + intact_pages
             if session.pools and not chunk.in_place and session.pools.generation != chunk.generation:
                 return self._try_again(Status.UNAVAILABLE, "the node took its pages back during the copy")
             self.valid_pages[band : band + chunk.bands] = [intact_stop] * chunk.bands
             if self._options.hold_s and intact_stop > start:
                 self.chunks.append(chunk)
             if intact_stop < stop:
-                if self._load.is_stopping():
+                if not is_corrupt:
                     return None
                 self._corrupt_page = intact_stop
                 self._bad_copies.append((chunk.source, intact_stop))
@@ -162,32 +161,40 @@ class Delivery:
             session.signal(message, may_overtake=True)
         return None
 
-    def _copy(self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int) -> int:
-        """Copies the leg's pages from `start` to `stop`, and returns how many leading ones were intact."""
-        leg, session, pages = self.leg, self._load.session, stop - start
+    def _copy(self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int) -> tuple[int, bool]:
+        """Copies the leg's pages from `start` to `stop`, unless the load stops first.
+
+        Returns how many leading ones arrived intact, and whether the next is corrupt.
+        """
+        load, leg, session = self._load, self.leg, self._load.session
         bands = range(chunk.first_band, chunk.first_band + chunk.bands)
-        taken = slice(skipped_pages * len(bands), (skipped_pages + pages) * len(bands))
-        checksums = unpack_digests(chunk.checksums)[taken].tolist()
         row_bytes = leg.spec.band_starts[bands.stop] - leg.spec.band_starts[bands.start]
-        rows_at, offsets = chunk_pages(session.pools, chunk, row_bytes)
-        copy = ChunkCopy(
-            leg,
-            rows_at,
-            offsets[skipped_pages : skipped_pages + pages],
+        is_last = stop == len(leg.hashes) and bands.stop == len(self.valid_pages)
+        job = Job(
+            Direction.LOAD,
             bands,
-            leg.spec.unmask(leg.hashes[start:stop], bands, checksums) if session.verify_checksums else None,
-            None if self._options.hold_s or chunk.in_place else leg.slots[start:stop],
-            bool(session.pools and session.pools.is_pinned),
-            self._load.is_stopping,
+            in_place=bool(self._options.hold_s) or chunk.in_place,
+            wants_digests=session.verify_checksums,
+            threads=threads_for((stop - start) * row_bytes, is_node_busy=bool(chunk.source) and not is_last),
+            stop=load.stop_flag,
+            engine_events=load.engine_events,
         )
-        if (parts := min(pages, pages * row_bytes // MIN_PART_BYTES)) > 1:
-            is_last = stop == len(leg.hashes) and bands.stop == len(self.valid_pages)
-            parts = min(parts, session.helpers.width(is_node_busy=bool(chunk.source) and not is_last))
-        if parts < 2:
-            return copy.run(0, pages)
-        cuts = [(pages * part // parts, pages * (part + 1) // parts) for part in range(parts)]
-        ends = session.helpers.run([partial(copy.run, *cut) for cut in cuts])
-        return next((end for (_, wanted), end in zip(cuts, ends, strict=True) if end < wanted), pages)
+        if job.in_place and not job.wants_digests:
+            return stop - start, False
+        taken, slots = range(skipped_pages, skipped_pages + stop - start), leg.slots[start:stop]
+        pages: Iterable[Pages]
+        if session.pools:
+            pages = session.pools.pages(unpack_integers(chunk.offsets)[taken.start : taken.stop], slots)
+        else:
+            pages = [Pages(np.frombuffer(chunk.data, np.uint8), row_bytes * np.array(taken), slots)]
+        digests = leg.plan.run(job, pages)
+        if not job.wants_digests:
+            return len(digests), False
+        checksums = unpack_digests(chunk.checksums)[taken.start * len(bands) :][: digests.size].tolist()
+        expected = leg.spec.unmask(leg.hashes[start : start + len(digests)], bands, checksums)
+        if digests.T.tolist() == expected:
+            return len(digests), False
+        return leading_true((np.array(expected, np.uint64) == digests.T).all(axis=0)), True
 
     def _try_again(self, status: Status, detail: str) -> None:
         self._close_attempt(status)

@@ -60,13 +60,14 @@ class GroupLayout:
             "slots",
             {number: [part.slots for part in layer.values()] for number, layer in self.layers.items()},
         )
-        devices = {
+        places = {
             None if part.on_host else part.raw.device
             for layer in self.layers.values()
             for part in layer.values()
         }
-        # The torch device that every part is on, unless that is the host.
-        self.device = devices.pop() if len(devices) == 1 else None
+        # The torch devices that hold any part, and the one that holds every part, if there is one.
+        self.devices = places - {None}
+        self.device = places.pop() if len(places) == 1 else None
         self.writable = all(part.writable for layer in self.layers.values() for part in layer.values())
         # The heads that this rank holds, and those of the whole model. Without a head axis, 1 of 1.
         self.has_heads, self.heads, self.kv_heads = group.head_axis is not None, 1, 1

@@ -93,6 +93,8 @@ class Withdrawing(Operation[Result]):
 
 
 class Taking(Operation[TakeResult]):
+    uses_slots = True
+
     def __init__(
         self,
         scope: Scope,

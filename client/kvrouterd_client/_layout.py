@@ -6,8 +6,8 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from kvrouterd_client._copying import CopyPlan, Heads
-from kvrouterd_client._devices import DeviceStreams
+from kvrouterd_client._copy.devices import check_torch
+from kvrouterd_client._copy.plan import CopyPlan, Heads
 from kvrouterd_client._extent import Extent
 from kvrouterd_client._group import Group, GroupLayout
 from kvrouterd_client._identity import Shard, ShelfSpec, any_of, digest, whole_pages
@@ -62,13 +62,14 @@ class Layout:
             )
             if group.is_opaque:
                 self.identity["shards"] = str(ranks)
-        self.streams = DeviceStreams(
-            part for group in self.groups for layer in group.layers.values() for part in layer.values()
-        )
+        self.devices = {device for group in self.groups for device in group.devices}
+        if self.devices:
+            check_torch()
         self.extents: dict[bytes, Extent] = {}
         self._sources: dict[tuple[int, int], list[tuple[ShelfSpec, CopyPlan]]] = {}
         self._own_sources = [self.sources(index, group.shards)[0] for index, group in enumerate(self.groups)]
         self.specs = [spec for spec, _ in self._own_sources]
+        self.kernel_names = {plan.kernel_name for _, plan in self._own_sources}
 
     @cached_property
     def keeps_every_page(self) -> bool:
@@ -138,7 +139,7 @@ class Layout:
         if not group.has_heads:
             tag = int.from_bytes(digest(self.shard_identity)[:8], "little") if shards > 1 else 0
             shard = Shard(index, group.shard, shards, tag)
-            yield ShelfSpec(self.identity, shard, group.band_bytes), CopyPlan(group, self.streams, None)
+            yield ShelfSpec(self.identity, shard, group.band_bytes), CopyPlan(group, None, group.band_bytes)
             return
         stored, ours = (
             group.kv_heads // shards,
@@ -150,7 +151,7 @@ class Layout:
             heads = Heads(stored, start - source * stored, start - ours.start, stop - start)
             yield (
                 ShelfSpec(self.identity, Shard(index, source, shards), band_bytes),
-                CopyPlan(group, self.streams, heads),
+                CopyPlan(group, heads, band_bytes),
             )
 
 

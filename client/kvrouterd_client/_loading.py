@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kvrouterd_client._arguments import check_layer
-from kvrouterd_client._delivery import MIN_PART_BYTES, Delivery, LoadOptions
+from kvrouterd_client._delivery import Delivery, LoadOptions
 from kvrouterd_client._layout import Leg
 from kvrouterd_client._looking import Survey
 from kvrouterd_client._operation import Operation, Scope
@@ -15,6 +15,8 @@ from kvrouterd_client._retracting import Retracting
 from kvrouterd_client._wire import Integers
 
 _FENCE_S, _FENCE_RETRY_S = 1.0, 0.01
+# A load of up to this much is copied at once, by the thread that reads the node's events.
+_SMALL_LOAD_BYTES = 4 << 20
 
 
 class Deliveries:
@@ -27,7 +29,9 @@ class Deliveries:
         options: LoadOptions,
         on_progress: Callable[[], None],
     ) -> None:
-        operation.is_bulk |= sum(len(leg.hashes) * leg.spec.page_bytes for leg in legs) > MIN_PART_BYTES
+        size_bytes = sum(len(leg.hashes) * leg.spec.page_bytes for leg in legs)
+        # A copy on a device waits for the engine's work, which must not hold up lookups.
+        operation.is_bulk |= size_bytes > _SMALL_LOAD_BYTES or bool(operation.layout.devices)
         self.each = [Delivery(operation, leg, options, on_progress) for leg in legs]
 
     def ask(self) -> None:
@@ -60,6 +64,8 @@ class Deliveries:
 
 
 class Loading(Operation[Result]):
+    uses_slots = True
+
     def __init__(
         self,
         scope: Scope,

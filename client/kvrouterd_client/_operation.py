@@ -7,9 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kvrouterd_client._connection import Connection
+from kvrouterd_client._copy.devices import record_engine_events
+from kvrouterd_client._copy.job import new_stop_flag
 from kvrouterd_client._ending import Ending
 from kvrouterd_client._layout import Layout
 from kvrouterd_client._proto import engine_pb2
@@ -35,8 +37,10 @@ class Operation(ABC, Generic[Outcome]):
     """All work happens inside `step`. Any thread may call `stop`, which takes effect between steps."""
 
     session: Session
-    # Set it from a step. Every later event then goes through the connection's thread for bulk loads.
+    # Set it from a step. Every later event then goes through the workers' lane for loads.
     is_bulk = False
+    # Whether it reads or writes the engine's tensors, and so must follow the engine's queued work.
+    uses_slots = False
 
     def __init__(self, scope: Scope, timeout_s: float) -> None:
         self.ending: Ending[Outcome] = Ending()
@@ -47,10 +51,14 @@ class Operation(ABC, Generic[Outcome]):
         self._steps_running = 0
         self._ids: list[int] = []
         self._stopped: tuple[Status, str] | None = None
+        # Ends a long copy early.
+        self.stop_flag = new_stop_flag()
+        self.engine_events: dict[Any, Any] = {}
 
     def start(self) -> None:
         self.session = self._connection.session()
-        self.layout.streams.follow_engine()
+        if self.uses_slots and self.layout.devices:
+            self.engine_events = record_engine_events(self.layout.devices)
         self.step(self._admit)
 
     def step(self, work: Callable[..., None], *arguments: object) -> None:
@@ -76,6 +84,7 @@ class Operation(ABC, Generic[Outcome]):
                 return
             self._stopped = status, detail
             if self._steps_running:
+                self.stop_flag[0] = 1
                 return
         self._end()
 
@@ -87,11 +96,7 @@ class Operation(ABC, Generic[Outcome]):
 
     def in_background(self, work: Callable[[], None]) -> None:
         if not self._stopped:
-            self._connection.copies.put(partial(self.step, work))
-
-    def is_stopping(self) -> bool:
-        """For a long step, which should then end early."""
-        return self._stopped is not None
+            self._connection.workers.stores.put(partial(self.step, work))
 
     @property
     def remaining_ms(self) -> int:
@@ -108,7 +113,7 @@ class Operation(ABC, Generic[Outcome]):
     def _take_event(self, handler: Handler, event: engine_pb2.Event) -> None:
         # A streamed chunk carries its bytes, and only reading them slowly holds the node back.
         if self.is_bulk and self.session.pools:
-            self._connection.bulk.put(partial(self._take_queued_event, handler, event))
+            self._connection.workers.loads.put(partial(self._take_queued_event, handler, event))
         else:
             self.step(handler, event)
 

@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+from kvrouterd_client import _syscalls
 from kvrouterd_client._wire import Bytes, Digests
 
 MAGIC = int.from_bytes(b"KVRPOOL\0", "little")
@@ -85,10 +86,10 @@ class PoolLocks:
         close_in_forks(self)
 
     def lock(self, start: int, end: int) -> None:
-        fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _range(fcntl.F_RDLCK, start, end))
+        _syscalls.fcntl(self._file.fileno(), fcntl.F_OFD_SETLK, _range(fcntl.F_RDLCK, start, end))
 
     def unlock(self, start: int, end: int) -> None:
-        fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _range(fcntl.F_UNLCK, start, end))
+        _syscalls.fcntl(self._file.fileno(), fcntl.F_OFD_SETLK, _range(fcntl.F_UNLCK, start, end))
 
     def of_others(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """The parts of a range that other holders have locked, in no order."""

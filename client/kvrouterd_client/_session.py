@@ -2,20 +2,22 @@
 
 import itertools
 import logging
+import os
 import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import grpc
 
+from kvrouterd_client._copy.devices import bind_thread
 from kvrouterd_client._ending import Ending
 from kvrouterd_client._endpoint import Endpoint
 from kvrouterd_client._extent import Extent
-from kvrouterd_client._helpers import Helpers
 from kvrouterd_client._identity import ShelfSpec
 from kvrouterd_client._mapping import MappedPools
 from kvrouterd_client._pool import populate
@@ -29,6 +31,7 @@ from kvrouterd_client._wire import (
     Integers,
     pack,
 )
+from kvrouterd_client._workers import Workers
 
 log = logging.getLogger("kvrouterd_client")
 
@@ -44,11 +47,23 @@ class Stoppable(Protocol):
     def stop(self, status: Status, detail: str) -> None: ...
 
 
+@dataclass
+class Registered:
+    """What a client's registrations use. Each new session takes it over."""
+
+    kernels: set[str]
+    devices: set[Any] = field(default_factory=set)
+
+
 class Session:
-    """Commands may be sent from the start: they wait for Welcome. Handlers are called on its thread."""
+    """Commands may be sent from the start: they wait for Welcome. Handlers are called one at a time."""
 
     def __init__(
-        self, endpoint: Endpoint, on_change: Callable[[str | None], None], devices: set[Any]
+        self,
+        endpoint: Endpoint,
+        workers: Workers,
+        registered: Registered,
+        on_change: Callable[[str | None], None],
     ) -> None:
         self.failure: str | None = None
         # Set once the pool is mapped and faulted in, or the session has failed.
@@ -58,12 +73,14 @@ class Session:
         self.greeted = threading.Event()
         # None until then, and for good if page bytes travel in the stream. It outlasts every operation.
         self.pools: MappedPools | None = None
-        self.verify_checksums, self._devices = True, devices
+        self.verify_checksums = True
+        self.takes_store_signals = False
+        self._registered = registered
+        self._workers = workers
         self.channel, self.endpoint, self._on_change = endpoint.open_channel(), endpoint, on_change
         self._extents: weakref.WeakKeyDictionary[Extent, int] = weakref.WeakKeyDictionary()
         self._call: Any = None
         self._signals: Signals | None = None
-        self.helpers = Helpers()
         self._lock = threading.RLock()
         self._ids = itertools.count(1)
         self._unsent: queue.SimpleQueue[engine_pb2.Command | None] = queue.SimpleQueue()
@@ -73,6 +90,7 @@ class Session:
         # Registrations that the node has yet to answer.
         self.registering: set[int] = set()
         self._hello_id = self.listen(self._on_welcome)
+        self._report_kernels()
         self.thread = threading.Thread(target=self._run, name="kvrouterd-session", daemon=True)
         self.thread.start()
 
@@ -103,9 +121,17 @@ class Session:
 
     def open_device(self, device: Any) -> None:
         """Later sessions do so too, on their own thread."""
-        self._devices.add(device)
-        if pools := self.pools:
-            pools.open(device)
+        if device is not None:
+            self._registered.devices.add(device)
+            if pools := self.pools:
+                pools.open(device)
+
+    def add_kernels(self, names: set[str]) -> None:
+        """Tells this node and later ones, for their status."""
+        with self._lock:
+            if not names <= self._registered.kernels:
+                self._registered.kernels = self._registered.kernels | names
+                self._report_kernels()
 
     def pool_number(self, device: Any) -> int:
         """The node's pool that suits tensors on a torch device, or on the host for None."""
@@ -136,10 +162,11 @@ class Session:
         self._unsent.put(engine_pb2.Command(id=operation_id, **command))
 
     def signal(self, request: engine_pb2.SessionRequest, may_overtake: bool) -> bool:
-        """Sends a Lookup, Load, Release or Finish. Returns whether it took the short way, past the stream."""
+        """Sends commands that the signal socket can carry. Returns whether they went that way."""
         if may_overtake and self._signals and self._signals.send(request):
             return True
-        self._unsent.put(request.commands[0])
+        for command in request.commands:
+            self._unsent.put(command)
         return False
 
     def send_if_room(self, **command: Any) -> None:
@@ -175,10 +202,8 @@ class Session:
                 for response in self._call or ():
                     self._dispatch(response)
                     # It ends with the session, and the stream then says why.
-                    for signalled in (
-                        self._signals.responses() if self._signals and self._signals.is_open else ()
-                    ):
-                        self._dispatch(signalled)
+                    if self._signals:
+                        self._signals.serve()
             except grpc.RpcError as error:
                 cause = error.details() or error.code().name
             finally:
@@ -199,7 +224,6 @@ class Session:
             copying = list(self._operations)
         for operation in copying:
             operation.ending.wait()
-        self.helpers.close()
         if self._signals:
             self._signals.close()
         if self.pools:
@@ -224,6 +248,10 @@ class Session:
                 size_bytes += command.ByteSize()
             yield engine_pb2.SessionRequest(commands=commands)
 
+    def _report_kernels(self) -> None:
+        report = engine_pb2.Kernels(process_id=os.getpid(), names=sorted(self._registered.kernels))
+        self.send(0, kernels=report)
+
     def _on_registered(self, event: engine_pb2.Event) -> None:
         self.registering.discard(event.id)
         self.forget(event.id)
@@ -237,10 +265,15 @@ class Session:
                 log.warning(
                     "cannot map the node's pool, so pages go through gRPC, which is slower: %s", error
                 )
-        for device in self._devices.copy():
-            self.open_device(device)
+        for device in self._registered.devices.copy():
+            try:
+                bind_thread(device)
+                self.open_device(device)
+            except (OSError, RuntimeError) as error:
+                log.warning("cannot use the node's pools from %s: %s", device, error)
         if self.pools and event.welcome.signal_path:
-            self._signals = Signals()
+            self.takes_store_signals = event.welcome.takes_store_signals
+            self._signals = Signals(self._workers, self._dispatch)
             self._signals.connect(
                 self.pools.path.with_name(Path(event.welcome.signal_path).name),
                 event.welcome.signal_key,

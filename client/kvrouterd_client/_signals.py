@@ -1,6 +1,7 @@
 """The client's end of the socket beside the pool. `Welcome.signal_path` in engine.proto describes it."""
 
 import contextlib
+import ctypes
 import os
 import socket
 import threading
@@ -8,13 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
+from kvrouterd_client import _syscalls
 from kvrouterd_client._pool import close_in_forks
 from kvrouterd_client._proto import engine_pb2
+from kvrouterd_client._workers import Workers
 
 KEY_BYTES, LENGTH_BYTES = 16, 4
 # Linux queues up to this much on a Unix socket as one buffer, which goes whole or not at all.
 MAX_SIGNAL_BYTES = 32 << 10
-_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 def frame(message: engine_pb2.SessionRequest | engine_pb2.SessionResponse) -> bytes:
@@ -33,10 +37,16 @@ def short_path(path: Path) -> Iterator[str]:
 
 
 class Signals:
-    """The session's thread connects, reads and closes. Any thread may send or interrupt."""
+    """The session's thread connects and closes, and the workers read. Any thread may send or interrupt."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: Workers, dispatch: Callable[[engine_pb2.SessionResponse], None]) -> None:
         self.is_open = False
+        self._workers = workers
+        self._dispatch = dispatch
+        self._received = ctypes.create_string_buffer(1 << 16)
+        self._unread = bytearray()
+        self._reading = threading.Lock()
+        self._ended = threading.Event()
         self._socket = socket.socket(socket.AF_UNIX)
         self._max_bytes = min(
             MAX_SIGNAL_BYTES, self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
@@ -61,26 +71,43 @@ class Signals:
             if not self.is_open or len(data) > self._max_bytes:
                 return False
             try:
-                if self._socket.send(data, _AT_ONCE) < len(data):
+                if _syscalls.send(self._socket, data) < len(data):
                     self.interrupt()
             except OSError:
                 return False
         return True
 
-    def responses(self) -> Iterator[engine_pb2.SessionResponse]:
-        unread = bytearray()
-        with contextlib.suppress(ConnectionError):
-            while data := self._socket.recv(1 << 16):
-                unread += data
-                while len(unread) >= (end := LENGTH_BYTES + int.from_bytes(unread[:LENGTH_BYTES], "little")):
-                    yield engine_pb2.SessionResponse.FromString(bytes(unread[LENGTH_BYTES:end]))
-                    del unread[:end]
+    def serve(self) -> None:
+        """Has the workers dispatch responses, and returns when the socket has ended."""
+        if self.is_open and not self._ended.is_set():
+            self._workers.watch(descriptor := self._socket.fileno(), self._read)
+            self._ended.wait()
+            self._workers.unwatch(descriptor)
 
     def interrupt(self) -> None:
+        self._ended.set()
         with self._closing, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        with self._closing:
+        with self._reading, self._closing:
             self.is_open = False
             self._socket.close()
+
+    def _read(self) -> bool:
+        """Returns whether more can come."""
+        with self._reading:
+            try:
+                if not (data := _syscalls.receive(self._socket, self._received)):
+                    raise ConnectionError
+                unread = self._unread
+                unread += data
+                while len(unread) >= (end := LENGTH_BYTES + int.from_bytes(unread[:LENGTH_BYTES], "little")):
+                    self._dispatch(engine_pb2.SessionResponse.FromString(bytes(unread[LENGTH_BYTES:end])))
+                    del unread[:end]
+            except BlockingIOError:
+                pass
+            except (OSError, DecodeError):
+                self.interrupt()
+                return False
+        return True

@@ -1,24 +1,24 @@
 """A store in the client: copies slots into reserved space, checksums the copies, and seals them."""
 
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from kvrouterd_client._arguments import check_layer
-from kvrouterd_client._copying import RowsAt, steps
-from kvrouterd_client._identity import band_digests
+from kvrouterd_client._copy.devices import record_engine_events
+from kvrouterd_client._copy.job import Direction, Job, Pages
+from kvrouterd_client._copy.threads import threads_for
 from kvrouterd_client._layout import Leg
-from kvrouterd_client._mapping import LapsedError, rows_in
+from kvrouterd_client._mapping import LapsedError
 from kvrouterd_client._operation import Operation, Scope
 from kvrouterd_client._proto import engine_pb2
 from kvrouterd_client._results import WIRE_STATUS, Result, Status, status_from_wire
-from kvrouterd_client._wire import Integers, join_hashes, pack, unpack_integers
+from kvrouterd_client._wire import join_hashes, pack, unpack_integers
 
-# Copied in one step. Between steps, a cancel takes effect and other stores get a turn.
-_SLICE_BYTES = 32 << 20
+# Copied in one step. Between steps, the pages are sealed and other stores get a turn.
+_SLICE_BYTES = 256 << 20
 _STREAMED_SLICE_BYTES = 2 << 20
 
 
@@ -31,7 +31,9 @@ class Deposit:
         self._store, self._ready_bands, self._on_end = store, ready_bands, on_end
         self._operation_id: int | None = None
         self._reserved = False
-        # From here on, the copier's thread alone.
+        # A signal may overtake the stream, so it is sent only when no earlier command can still be there.
+        self._has_arrived = self._has_used_stream = False
+        # From here on, only the lane for stores uses them.
         self._pass, self._next_page = range(0), 0
 
     def ask(self, hold: engine_pb2.Hold | None, in_place: bool = False) -> None:
@@ -47,17 +49,31 @@ class Deposit:
             leg.extent.published[leg.slots] = True
             request.slots.CopyFrom(session.slots(leg.extent, leg.slots))
         self._operation_id = self._store.listen(self._on_event)
-        session.send(self._operation_id, store=request)
+        # A handoff must follow the stream's settlements, and a publication what it has said of the slots.
+        may_overtake = session.takes_store_signals and not (hold or in_place or session.registering)
+        command = engine_pb2.Command(id=self._operation_id, store=request)
+        if session.signal(engine_pb2.SessionRequest(commands=[command]), may_overtake):
+            self._has_arrived = True
+
+    def awaits_bands(self, bands: int) -> bool:
+        return bands > self._ready_bands
 
     def bands_ready(self, bands: int) -> None:
-        if bands > self._ready_bands:
+        if self.awaits_bands(bands):
             self._ready_bands = bands
             self._store.in_background(self._write_slice)
 
-    def finish(self, status: Status) -> None:
+    def finish(self, status: Status, *earlier: engine_pb2.Command) -> None:
         if operation_id := self._operation_id:
             self._operation_id = None
-            self._store.session.send(operation_id, finish=engine_pb2.Finish(status=WIRE_STATUS[status]))
+            finish = engine_pb2.Finish(status=WIRE_STATUS[status])
+            self._send(*earlier, engine_pb2.Command(id=operation_id, finish=finish))
+
+    def _send(self, *commands: engine_pb2.Command) -> None:
+        session = self._store.session
+        may_overtake = session.takes_store_signals and self._has_arrived and not self._has_used_stream
+        if not session.signal(engine_pb2.SessionRequest(commands=commands), may_overtake):
+            self._has_used_stream = True
 
     def _on_event(self, event: engine_pb2.Event) -> None:
         if event.HasField("end"):
@@ -68,6 +84,7 @@ class Deposit:
             self._on_end()
             return
         self.held_pages = event.reserved.held_pages
+        self._has_arrived = True
         positions = unpack_integers(event.reserved.positions)
         if not len(positions):
             self.finish(Status.OK)
@@ -88,45 +105,51 @@ class Deposit:
         pass_bytes = spec.band_starts[self._pass.stop] - spec.band_starts[self._pass.start]
         slice_pages = max(1, (_SLICE_BYTES if pools else _STREAMED_SLICE_BYTES) // pass_bytes)
         taken, seal = slice(self._next_page, self._next_page + slice_pages), engine_pb2.Seal()
-        offsets = self._offsets[taken]
+        offsets, slots = self._offsets[taken], self._slots[taken]
         if not pools:
             data = np.empty(len(offsets) * spec.page_bytes, np.uint8)
-            self._write(partial(rows_in, data), spec.page_bytes * np.arange(len(offsets)), taken, False)
-            seal.data = data.tobytes()
+            pages = self._write([Pages(data, spec.page_bytes * np.arange(len(offsets)), slots)], 1)
+            seal.data = data[: pages * spec.page_bytes].tobytes()
         else:
             try:
                 with pools.writing(offsets, spec.page_bytes, self._generation):
-                    self._write(pools.rows, offsets, taken, pools.is_pinned)
+                    by_pool = pools.pages(offsets + spec.band_starts[self._pass.start], slots)
+                    pages = self._write(by_pool, threads_for(len(offsets) * pass_bytes))
             except LapsedError:
                 self._store.stop(Status.UNAVAILABLE, "the node took its space back")
                 return
-        self._next_page = taken.stop if taken.stop < len(self._slots) else 0
-        if self._pass.stop == bands and self._operation_id:
-            seal.checksums = pack(self._checksums[taken])
-            self._store.session.send(self._operation_id, seal=seal)
-            if not self._next_page:
-                self.finish(Status.OK)
+        # Fewer pages than were taken means that the store is stopping. Those are still worth sealing.
+        written = slice(taken.start, taken.start + pages)
+        is_pass_done = written.stop == len(self._slots)
+        self._next_page = 0 if is_pass_done else written.stop
+        if self._pass.stop == bands and self._operation_id and pages:
+            seal.checksums = pack(self._checksums[written])
+            command = engine_pb2.Command(id=self._operation_id, seal=seal)
+            if is_pass_done:
+                self.finish(Status.OK, command)
                 return
+            self._send(command)
         self._store.in_background(self._write_slice)
 
-    def _write(self, rows_at: RowsAt, offsets: Integers, taken: slice, is_pinned: bool) -> None:
-        spec, plan, slots, checksums = (
-            self.leg.spec,
-            self.leg.plan,
-            self._slots[taken],
-            self._checksums[taken],
+    def _write(self, pages_by_pool: Iterable[Pages], threads: int) -> int:
+        """Writes this pass's bands from `_next_page` on, and adds their digests. Returns the pages done."""
+        store, bands = self._store, self._pass
+        job = Job(
+            Direction.STORE,
+            bands,
+            in_place=self._in_place,
+            threads=threads,
+            stop=store.stop_flag,
+            engine_events=store.engine_events,
         )
-        for first, last, pages in steps(rows_at, offsets, spec.page_bytes, len(spec.band_bytes)):
-            for band in self._pass:
-                rows = pages[:, spec.band_starts[band] : spec.band_starts[band + 1]]
-                if self._in_place:
-                    plan.streams.finish()  # The engine's own writes, which the stream follows.
-                else:
-                    plan.gather(band, rows, slots[first:last], is_pinned)
-                checksums[first:last, band] ^= np.array(band_digests(plan.streams.readable(rows)), np.uint64)
+        digests = self.leg.plan.run(job, pages_by_pool)
+        self._checksums[self._next_page : self._next_page + len(digests), bands.start : bands.stop] ^= digests
+        return len(digests)
 
 
 class Storing(Operation[Result]):
+    uses_slots = True
+
     def __init__(
         self,
         scope: Scope,
@@ -145,9 +168,10 @@ class Storing(Operation[Result]):
 
     def layer_ready(self, layer: int) -> None:
         check_layer(layer, self.layout.layer_count)
-        self.layout.streams.follow_engine()
         for deposit in self._deposits:
-            self.step(deposit.bands_ready, deposit.leg.group.bands_ended_by(layer))
+            if deposit.awaits_bands(bands := deposit.leg.group.bands_ended_by(layer)):
+                self.engine_events = record_engine_events(self.layout.devices)
+                self.step(deposit.bands_ready, bands)
 
     def _begin(self) -> None:
         for deposit in list(self._deposits):

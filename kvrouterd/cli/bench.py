@@ -15,7 +15,8 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from kvrouterd.cli.cluster import Cluster
+from kvrouterd.cli.bench_tensors import DeviceTensors, HostTensors
+from kvrouterd.cli.cluster import Cluster, wait_until
 from kvrouterd.cli.control import call_node
 from kvrouterd.cli.fleet import ask_node
 from kvrouterd.cli.options import credential_options, examples, json_option
@@ -49,7 +50,9 @@ PRESETS = {
 }
 
 
-@click.command(epilog=examples("bench", "bench --peer 10.0.0.6:7410 --model qwen3-32b --json"))
+@click.command(
+    epilog=examples("bench", "bench --device cuda", "bench --peer 10.0.0.6:7410 --model qwen3-32b --json")
+)
 @click.option(
     "--model", default="qwen3-0.6b", type=click.Choice(list(PRESETS)), help="Sets the pages' shape."
 )
@@ -57,6 +60,7 @@ PRESETS = {
 @click.option(
     "--repeats", default=5, type=click.IntRange(1, 1000), help="Each figure is the median of this many."
 )
+@click.option("--device", default="cpu", metavar="cpu|cuda[:N]", help="Where the engine's tensors are.")
 @click.option("--peer", type=Address.parse, metavar="HOST:PORT", help="The source, as it advertises itself.")
 @click.option(
     "--node",
@@ -66,7 +70,13 @@ PRESETS = {
 @json_option
 @credential_options
 def bench(
-    model: str, tokens: int, repeats: int, peer: Address | None, node: str | None, as_json: bool
+    model: str,
+    tokens: int,
+    repeats: int,
+    peer: Address | None,
+    node: str | None,
+    as_json: bool,
+    device: str = "cpu",
 ) -> None:
     """Measure loads from a peer through this machine's node, or else between two nodes that it starts.
 
@@ -88,13 +98,19 @@ def bench(
         raise click.UsageError(
             f"{size_bytes} bytes of KV need more memory than this machine has: lower --tokens"
         )
+    tensors = HostTensors(shape) if device == "cpu" else DeviceTensors(shape, device)
     with (
         Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress,
         _nodes(node, peer, size_bytes) as (reader, source),
     ):
-        task = progress.add_task(f"{model}, {size_bytes / 1e6:,.0f} MB", total=6 * repeats)
-        report = {"model": model, "tokens": shape[2] * preset.page_tokens, "bytes": size_bytes}
-        report |= _Run(reader, source, shape, repeats, lambda: progress.advance(task)).measure()
+        task = progress.add_task(f"{model}, {size_bytes / 1e6:,.0f} MB", total=7 * repeats)
+        report = {
+            "model": model,
+            "tokens": shape[2] * preset.page_tokens,
+            "bytes": size_bytes,
+            "device": device,
+        }
+        report |= _Run(reader, source, tensors, repeats, lambda: progress.advance(task)).measure()
     if as_json:
         click.echo(json.dumps(report))
     else:
@@ -124,13 +140,18 @@ class _Run:
     """The peer prefetches the pages and hints name it, so this needs no router, and nothing run there."""
 
     def __init__(
-        self, reader: str, source: str, shape: tuple[int, ...], repeats: int, advance: Callable[[], None]
+        self,
+        reader: str,
+        source: str,
+        tensors: HostTensors | DeviceTensors,
+        repeats: int,
+        advance: Callable[[], None],
     ) -> None:
         self._reader, self._source, self._repeats, self._advance = reader, source, repeats, advance
-        self._model, self._pages = f"kvrouterd-bench-{os.urandom(8).hex()}", shape[2]
-        random = np.random.default_rng()
-        self._stored = random.integers(0, 1 << 63, (*shape[:3], shape[3] // 8))
-        self._loaded, self._slots = np.zeros_like(self._stored), random.permutation(self._pages)
+        self._model = f"kvrouterd-bench-{os.urandom(8).hex()}"
+        self._tensors = tensors
+        self._pages = tensors.stored.shape[2]
+        self._slots = np.random.default_rng().permutation(self._pages)
         self._hashes = page_hashes(range(self._pages), 1)
 
     def measure(self) -> dict[str, Any]:
@@ -144,8 +165,9 @@ class _Run:
                 raise click.UsageError(str(error)) from None
             writer, self._cache = (
                 client.register(model=self._model, page_tokens=1, layers=[tuple(layer) for layer in kv])
-                for kv in (self._stored, self._loaded)
+                for kv in (self._tensors.stored, self._tensors.loaded)
             )
+            self._wait_for_pinning(client)
 
             def store() -> float:
                 self._clear(self._reader)
@@ -154,6 +176,7 @@ class _Run:
                 )
 
             store_s, local_s = self._median(store), self._median(self._load)
+            plain_s = self._median(self._tensors.time_plain_copy)
             self._hand_to_peer()
             hint = self._hint(self._source)
             self._load(hint)  # Sets the link up.
@@ -164,16 +187,25 @@ class _Run:
                 lambda: self._cache.load(self._hashes[:1], [0], keep=False, hint=one).result()
             )
             lookup_s = self._small(lambda: self._cache.lookup(self._hashes, hint=hint))
+        size_gb = self._tensors.stored.nbytes / 1e9
         return {
-            "store_gb_per_s": self._stored.nbytes / store_s / 1e9,
-            "local_gb_per_s": self._stored.nbytes / local_s / 1e9,
-            "remote_gb_per_s": self._stored.nbytes / remote_s / 1e9,
+            "kernel": ", ".join(sorted(self._cache._layout.kernel_names)),
+            "plain_copy_gb_per_s": size_gb / plain_s,
+            "store_gb_per_s": size_gb / store_s,
+            "local_gb_per_s": size_gb / local_s,
+            "local_share_of_plain_copy": plain_s / local_s,
+            "remote_gb_per_s": size_gb / remote_s,
             "remote_ms": 1000 * remote_s,
             "first_layer_ms": 1000 * first_layer_s,
             "one_page_ms": 1000 * page_s,
             "lookup_ms": 1000 * lookup_s,
             "transport": self._transport,
         }
+
+    def _wait_for_pinning(self, client: Client) -> None:
+        """Until the pool is pinned in the background, a GPU's copies go through staging."""
+        if pools := client._connection.latest_session.pools:
+            wait_until(lambda: not pools.is_pinning, "the host pool to be pinned", _TIMEOUT_S)
 
     def _hand_to_peer(self) -> None:
         here = call_node(
@@ -198,13 +230,13 @@ class _Run:
 
     def _load(self, hint: str | None = None, layerwise: bool = False) -> float:
         """Seconds to the end, or to the first layer of a layer-wise load."""
-        self._loaded.fill(0)
+        self._tensors.clear_loaded()
         started_s = time.perf_counter()
         load = self._cache.load(self._hashes, self._slots, _TIMEOUT_S, False, layerwise, hint=hint)
-        load.wait_layer(0 if layerwise else len(self._loaded) - 1)
+        load.wait_layer(0 if layerwise else len(self._tensors.loaded) - 1)
         elapsed_s = time.perf_counter() - started_s
         self._timed("load", load.result)
-        if not all(map(np.array_equal, self._loaded, self._stored)):
+        if not self._tensors.are_equal():
             raise click.ClickException("the bytes that were loaded differ from those that were stored")
         return elapsed_s
 
@@ -248,8 +280,10 @@ def _table(report: dict[str, Any]) -> Table:
         min_width=52,
     )
     for measure, form in (
+        ("kernel", "{kernel}, on {device}"),
+        ("plain copy of as many bytes", "{plain_copy_gb_per_s:.2f} GB/s"),
         ("store", "{store_gb_per_s:.2f} GB/s"),
-        ("load from this node", "{local_gb_per_s:.2f} GB/s"),
+        ("load from this node", "{local_gb_per_s:.2f} GB/s, {local_share_of_plain_copy:.0%} of that copy"),
         ("load from the peer", "{remote_gb_per_s:.2f} GB/s, {remote_ms:.0f} ms"),
         ("its first layer, layer-wise", "{first_layer_ms:.1f} ms"),
         ("one page from the peer", "{one_page_ms:.2f} ms"),

@@ -40,9 +40,10 @@ class _Engine:
 
     def run(self, node: Daemon) -> dict[str, Any]:
         print(node.address, file=self._process.stdin, flush=True)
-        report = self.reply()
-        self._process.wait()
-        return report
+        return self.reply()
+
+    def leave(self) -> None:
+        self._process.communicate()
 
 
 def run_demo(model: str | None) -> int:
@@ -69,9 +70,11 @@ def run_demo(model: str | None) -> int:
                 raise StartupError(f"engine B could not load the model: {cause}")
         with _stage("Engine A answers cold and stores its KV" if model else "Engine A stores its pages"):
             cold = engine_a.run(node_a)
+            engine_a.leave()
             wait_until(lambda: router.metric("kvrouterd_router_pages") >= cold["stored_pages"], "the router")
         with _stage("Engine B answers from A's pages" if model else "Engine B loads A's pages"):
             warm = engine_b.run(node_b)
+            warm["kernel"] = _kernels(node_b)
         _on_signals(signal.SIG_IGN)  # Only cleaning up is left.
         return report(cold, warm, *_traffic(node_b))
 
@@ -90,6 +93,8 @@ def report(cold: dict[str, Any], warm: dict[str, Any], moved_bytes: float, trans
     table.add_row("Tokens reused", f"{warm['reused_tokens']:,} of {warm['prompt_tokens']:,}")
     table.add_row("Bytes moved", f"{moved_bytes / 1e6:,.1f} MB")
     table.add_row("Transport", f"UCX {transports}" if transports else "none")
+    if kernel := warm.get("kernel"):
+        table.add_row("Copy kernel", "numpy, the slow fallback" if kernel == "numpy" else f"native, {kernel}")
     if from_model:
         table.add_row("Answer", Text(" ".join(warm["text"].split())))
     verdict = Text("yes", "green") if identical else Text("NO", "bold red")
@@ -104,6 +109,12 @@ def report(cold: dict[str, Any], warm: dict[str, Any], moved_bytes: float, trans
 def _traffic(node: Daemon) -> tuple[float, str]:
     transports = ", ".join(labels["transport"] for labels, _ in node.samples("kvrouterd_peer_transports"))
     return node.metric("kvrouterd_transfer_bytes_total", op="remote_deliver"), transports
+
+
+def _kernels(node: Daemon) -> str:
+    return ", ".join(
+        labels["kernel"] for labels, clients in node.samples("kvrouterd_client_kernels") if clients
+    )
 
 
 def _on_signals(handler: Any) -> None:

@@ -1,6 +1,7 @@
 """One engine of the demo, in a process of its own.
 
-It prints a JSON line when it is ready, reads its node's address, does its work, and prints another.
+It prints a JSON line when it is ready, reads its node's address, does its work, and prints another. It
+then stays connected until its input ends.
 """
 
 import importlib.util
@@ -134,6 +135,7 @@ def main(order: str, model: str | None = None) -> None:
     print(json.dumps({"kv_bytes": engine.kv_bytes}), file=replies, flush=True)
     with Client(input()) as client:
         print(json.dumps(engine.run(client, first=order == "first")), file=replies, flush=True)
+        sys.stdin.read()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,14 @@ import click
 
 from kvrouterd.cli import machine
 from kvrouterd.cli.daemons import prepare
-from kvrouterd.cli.fleet import TIMEOUT_S, ask_router
+from kvrouterd.cli.fleet import (
+    SLOW_KERNEL_FIXES,
+    TIMEOUT_S,
+    ask_node,
+    ask_router,
+    clients_by_kernel,
+    name_processes,
+)
 from kvrouterd.cli.machine import Finding
 from kvrouterd.cli.options import examples, json_option, setting_options
 from kvrouterd.errors import StartupError
@@ -24,6 +31,7 @@ from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open
 from kvrouterd.settings.schema import NodeSettings
 from kvrouterd.transport.ucx import Transport, is_rdma
 from kvrouterd.transport.worker import is_tcp
+from kvrouterd_client._copy.native import INSTRUCTION_SETS
 from kvrouterd_client._proto import peer_pb2, peer_pb2_grpc
 from kvrouterd_client._wire import join_hashes
 
@@ -57,8 +65,11 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
         machine.check_memlock(settings, root),
         *machine.check_memory(settings, root),
         machine.check_gpu(root, wanted=bool(settings.gpu_pool_bytes)),
-        _check_socket(settings.socket),
+        _check_own_kernel(),
+        listening := _check_socket(settings.socket),
     ]
+    if listening.level == "ok":
+        findings += await _check_client_kernels(settings.listen.local)
     routers = await asyncio.gather(*map(ask_router, settings.routers))
     for each in routers:
         if each["error"]:
@@ -104,9 +115,43 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
                 f"{transport.version}, {modules} InfiniBand modules: {', '.join(transport.resources)}",
             ),
             machine.check_rdma(settings, transport, root),
+            *([_check_ucx_cuda(transport)] if settings.needs_cuda else []),
             *findings,
             *await asyncio.gather(*map(check, peers)),
         ]
+
+
+def _check_own_kernel() -> Finding:
+    if INSTRUCTION_SETS:
+        return Finding("kernel", "ok", f"this install has the native kernel, for {INSTRUCTION_SETS[0]}")
+    return Finding("kernel", "warn", "this install has no native kernel", SLOW_KERNEL_FIXES["numpy"])
+
+
+async def _check_client_kernels(node_address: Address) -> list[Finding]:
+    node = await ask_node(str(node_address), configured=True)
+    if node["error"]:
+        what = f"cannot ask node {node_address} for its clients' kernels: {node['error']}"
+        return [
+            Finding("kernel", "warn", what, "Give doctor the node's --listen, and its token or certificates.")
+        ]
+    return [
+        Finding(
+            "kernel",
+            "warn" if kernel in SLOW_KERNEL_FIXES else "ok",
+            f"{len(process_ids)} client(s) copy with {kernel}: process {name_processes(process_ids)}",
+            SLOW_KERNEL_FIXES.get(kernel, ""),
+        )
+        for kernel, process_ids in clients_by_kernel(node).items()
+    ]
+
+
+def _check_ucx_cuda(transport: Transport) -> Finding:
+    try:
+        transport.require_cuda()
+    except StartupError as error:
+        what, _, fix = str(error).rpartition(": ")
+        return Finding("gpu", "fail", what, f"{fix[0].upper()}{fix[1:]}.")
+    return Finding("gpu", "ok", "UCX can reach CUDA memory")
 
 
 def _check_socket(path: Path) -> Finding:
@@ -138,7 +183,9 @@ async def _check_peer(address: str, transport: Transport, require_rdma: bool) ->
         async with asyncio.timeout(2 * TIMEOUT_S), open_channel(Address.parse(address)) as channel:
             call = peer_pb2_grpc.PeerServiceStub(channel).Link()
             worker = transport.receiver
-            await call.write(peer_pb2.LinkRequest(greeting=peer_link.greeting(1, worker)))
+            ours = peer_link.greeting(1, worker)
+            ours.takes_long_segments = transport.has_long_segments
+            await call.write(peer_pb2.LinkRequest(greeting=ours))
             theirs = (await read(call)).greeting
             fix = (
                 "gRPC works, but UCX does not: check UCX_NET_DEVICES, and open UCX_TCP_PORT_RANGE both ways."

@@ -19,6 +19,13 @@ Report = dict[str, Any]
 TIMEOUT_S = 3.0
 _CALLS_AT_ONCE = 64
 _STALE_S = 5.0
+_NAMED_PROCESSES = 8
+# The kernels that are fallbacks, and how to get the fast one.
+SLOW_KERNEL_FIXES = {
+    "numpy": "Install it again with a C compiler and Python's headers, and unset KVROUTERD_DISABLE_KERNELS.",
+    "torch": "Install Triton and a C compiler beside the engine, and unset KVROUTERD_DISABLE_KERNELS. "
+    "Layers that span host and GPU always use torch.",
+}
 
 
 async def ask_router(address: Address) -> Report:
@@ -85,6 +92,20 @@ def conclude(report: Report, earlier: Report | None) -> None:
 
 def live_nodes(report: Report) -> list[Report]:
     return [node for node in report["nodes"] if not node["error"]]
+
+
+def clients_by_kernel(node: Report) -> dict[str, list[int]]:
+    """The process ids of a node's clients. A client with tensors on a GPU runs two kernels."""
+    process_ids: dict[str, list[int]] = {}
+    for client in node["client_kernels"]:
+        for kernel in client["kernels"]:
+            process_ids.setdefault(kernel, []).append(client["process_id"])
+    return process_ids
+
+
+def name_processes(process_ids: list[int]) -> str:
+    names = [str(process_id or "unknown") for process_id in sorted(set(process_ids))]
+    return ", ".join(names[:_NAMED_PROCESSES] + ["..."] * (len(names) > _NAMED_PROCESSES))
 
 
 def _plain(value: Any) -> Any:
@@ -186,6 +207,13 @@ def _problems_of(node: Report, fleet_has_pages: bool, has_company: bool) -> Iter
             "every page has missed",
             "If prompts do share prefixes, give the engines one tenant, hash algorithm and hash seed.",
         )
+    for kernel, process_ids in clients_by_kernel(node).items():
+        if kernel in SLOW_KERNEL_FIXES:
+            yield (
+                "slow_kernel",
+                f"the client in process {name_processes(process_ids)} copies with {kernel}, which is slow",
+                SLOW_KERNEL_FIXES[kernel],
+            )
     if (full := node["stores"].get("full", 0)) > node["stores"].get("ok", 0):
         yield "pool_full", f"most stores ({full}) found no room", "Enlarge the pool or the tenant's quota."
     if node["checksum_failures"]:

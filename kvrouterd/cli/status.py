@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvrouterd.cli.fleet import Report, conclude, live_nodes, survey
+from kvrouterd.cli.fleet import Report, clients_by_kernel, conclude, live_nodes, name_processes, survey
 from kvrouterd.cli.options import configured_value, credential_options, examples, json_option
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
@@ -131,6 +131,14 @@ def _render(report: Report) -> Group:
                 (node["address"], peer["address"], peer["transport"])
                 for node in nodes
                 for peer in node["peers"]
+            ),
+        ),
+        *_table(
+            ("node", "kernel", "engines", "process ids"),
+            (
+                (node["address"], kernel, len(process_ids), name_processes(process_ids))
+                for node in nodes
+                for kernel, process_ids in clients_by_kernel(node).items()
             ),
         ),
         *_table(

@@ -20,7 +20,7 @@ from kvrouterd.store.policy import POLICIES
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.store import Store
 from kvrouterd.transport.ucx import Transport
-from kvrouterd_client._copying import intact, steps
+from kvrouterd_client._copy.rows import STEP_BYTES, intact, steps
 from kvrouterd_client._identity import Shard, ShelfSpec
 from kvrouterd_client._proto import common_pb2
 from kvrouterd_client._wire import POOL_SHIFT, Flags, Integers
@@ -132,8 +132,8 @@ class NodeContext:
         unread, rows = rows[self.on_disk(rows)], rows[~self.on_disk(rows)]
         digests = table.checksums[rows, : shelf.bands] ^ spec.checksum_masks(table.page_hash[rows].tolist())
         sound = np.ones(len(rows), np.bool_)
-        for first, last, pages in steps(self.pools.rows, table.offset[rows], shelf.page_bytes, shelf.bands):
+        for taken, pages in steps(self.pools.rows, table.offset[rows], shelf.page_bytes, STEP_BYTES):
             for band, (start, end) in enumerate(pairwise(spec.band_starts)):
-                sound[first:last] &= intact(pages[:, start:end], digests[first:last, band])
+                sound[taken] &= intact(pages[:, start:end], digests[taken, band])
         self.store.drop(corrupt := np.concatenate([unread, rows[~sound]]))
         return len(corrupt)

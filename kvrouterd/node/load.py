@@ -90,6 +90,8 @@ class Load:
         rows = None if shelf.row_by_hash.keys().isdisjoint(hashes) else shelf.find(hashes)
         keep = False if slots is not None else request.keep if request.HasField("keep") else None
         self._keeper = Keeper(node, shelf, hashes, rows, self._use, self._region, keep, self._passes > 1)
+        # The load's leading pages up to this one are here and claimed.
+        self._protected_end = 0
         self._local_rows = None if rows is None else self._protect_local_pages(rows)
         self._supply = Supply(services, shelf, hashes, request, self._region, slots, self._keeper)
         node.loads.add(self)
@@ -200,9 +202,11 @@ class Load:
         node, store = self._node, self._node.store
         rows = rows[positions := (rows != ABSENT).nonzero()[0]]
         store.policy.touch(rows, self._use, positions)
-        claimed: Integers = rows[store.table.state[rows] == State.KEPT]
+        is_kept = store.table.state[rows] == State.KEPT
+        claimed: Integers = rows[is_kept]
         claimed = claimed[: 0 if self.is_claim else node.spare_pages(self._shelf)]
         store.claim(claimed)
+        self._protected_end = leading_true(positions[is_kept][: len(claimed)] == np.arange(len(claimed)))
         return claimed
 
     def _on_timer(self) -> None:
@@ -278,7 +282,11 @@ class Load:
         pages = min(self._sizes.next_bytes // shelf.page_bytes or 1, MAX_PULL_PAGES, self._end_page - page)
         if self.is_claim and not (pages := min(pages, self._node.spare_pages(self._shelf))):
             return Obstacle.NO_ROOM
-        if not isinstance(batch := self._supply.find(shelf, page, pages), Batch):
+        local_pages = pages
+        if page + pages <= self._protected_end and page + pages < self._end_page:
+            left_pages, protected_pages = self._end_page - page, self._protected_end - page
+            local_pages = max(pages, self._sizes.local_pages(shelf, left_pages, protected_pages))
+        if not isinstance(batch := self._supply.find(shelf, page, pages, local_pages), Batch):
             return batch
         self._node.room.leave(self._supply.ticket)
         self._take(batch)

@@ -7,6 +7,7 @@ from prometheus_client import Counter, Gauge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvrouterd.node.client_kernels import ClientKernels
 from kvrouterd.node.holds import Holds
 from kvrouterd.node.pins import Pins
 from kvrouterd.pools.disk import DiskPool
@@ -104,6 +105,8 @@ class NodeMetrics:
             "kvrouterd_allocated_bytes", "Pool space that serves as engines' slots.", registry=self.registry
         )
         self.clients = Gauge("kvrouterd_clients", "Connected clients.", registry=self.registry)
+        self.client_kernels = ClientKernels()
+        self.registry.register(self.client_kernels)
         self.routers_connected = Gauge(
             "kvrouterd_routers_connected", "Routers that the inventory reaches.", registry=self.registry
         )

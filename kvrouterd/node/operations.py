@@ -56,6 +56,7 @@ class Operations:
         self._allocations: dict[int, Allocation] = {}
         self._admission = Admission(self._node, self._shelf, self._start, self._refuse)
         self._retry_turn = asyncio.Lock()
+        self._node.metrics.client_kernels.report(self, engine_pb2.Kernels())
         self._in_progress: tuple[Collection[int], ...] = (
             *(self._waits, self._stores, self.loads),
             *(self._settling, self._allocations, self._admission.waiting),
@@ -68,6 +69,7 @@ class Operations:
     def close(self) -> None:
         self._host.advance_generation(self._generation_index)
         self._node.journals.set_load(self, 0)
+        self._node.metrics.client_kernels.forget(self)
         self._admission.close()
         for task in self._waits.values():
             task.cancel()
@@ -102,6 +104,8 @@ class Operations:
                 self._finish(operation, command.finish)
             case "busy_requests":
                 self._node.journals.set_load(self, command.busy_requests)
+            case "kernels":
+                self._node.metrics.client_kernels.report(self, command.kernels)
             case "stream_pages":
                 if any(self._in_progress):
                     raise ValueError("stream_pages must come before any operation")

@@ -160,6 +160,7 @@ class _Session:
                 self.generation_index,
             )
             welcome.signal_path, welcome.signal_key = str(self._service.signals.path), self._line.key
+            welcome.takes_store_signals = True
             self._service.signals.lines[self._line.key] = self._line
             welcome.device_pools.extend(device.export for device in self._node.pools.devices)
         self._outbox.put(engine_pb2.Event(id=command.id, welcome=welcome))

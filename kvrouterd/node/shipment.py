@@ -7,6 +7,8 @@ import numpy as np
 from kvrouterd.node.context import NodeContext
 from kvrouterd.node.staging import band_in
 from kvrouterd.store.shelf import Shelf
+from kvrouterd_client._copy.job import Direction
+from kvrouterd_client._copy.rows import move_rows
 from kvrouterd_client._proto import peer_pb2
 from kvrouterd_client._wire import POOL_SHIFT, Bytes, Integers, pack, runs
 
@@ -108,11 +110,7 @@ class Shipment:
         size_bytes = len(offsets) * self.page_bytes
         self._borrowed.append(self._buffers.take(size_bytes))
         packed = self._borrowed[-1][:size_bytes]
-        pieces = [
-            node.pools.rows(int(offsets[start]), stop - start, shelf.page_bytes, spacing_bytes)
-            for start, stop in stretches
-        ]
-        np.concatenate(pieces, out=packed.reshape(len(offsets), -1))
+        move_rows(node.pools.host.pages, offsets, packed.reshape(len(offsets), -1), Direction.LOAD)
         node.metrics.source_messages["packed"] += 1
         return packed, in_order
 

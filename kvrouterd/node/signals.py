@@ -1,4 +1,4 @@
-"""The socket beside the pool, which carries a mapped client's events, lookups and loads.
+"""The socket beside the pool, which carries a mapped client's events, lookups, loads and stores.
 
 A message costs about a tenth of what it does through gRPC, and wakes no other thread.
 """
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 FILE_NAME = "signal.sock"
 _KEY_TIMEOUT_S = 5.0
-_SIGNALS = {"lookup", "load", "release", "finish"}
+_SIGNALS = {"lookup", "load", "release", "store", "seal", "finish"}
 # Shared, since only the event loop reads.
 _received = memoryview(bytearray(1 << 18))
 

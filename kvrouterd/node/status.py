@@ -55,6 +55,7 @@ class StatusService:
             uptime_seconds=time.monotonic() - self._started_s,
             rdma_ports=by("", "rdma_ports").total(),
             clients=by("", "clients").total(),
+            client_kernels=self._node.metrics.client_kernels.by_session.values(),
             pools=[
                 GetStatusResponse.Pool(
                     tier=tier,

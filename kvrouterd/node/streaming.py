@@ -4,7 +4,7 @@ import numpy as np
 
 from kvrouterd.node.context import NodeContext
 from kvrouterd.node.load import Load
-from kvrouterd_client._copying import intact
+from kvrouterd_client._copy.rows import intact
 from kvrouterd_client._proto import engine_pb2
 from kvrouterd_client._wire import leading_true, unpack_integers
 

@@ -61,8 +61,8 @@ class Supply:
     def failure(self) -> str | None:
         return self._owners.failure
 
-    def find(self, shelf: Shelf, page: int, pages: int) -> Batch | Obstacle:
-        """Pages that the client can read as they are, or else pages that start to land for it.
+    def find(self, shelf: Shelf, page: int, pages: int, local_pages: int) -> Batch | Obstacle:
+        """Up to `local_pages` that the client can read as they are, or else `pages` that start to land.
 
         `shelf` is the load's, or that of one of its bands.
         """
@@ -74,7 +74,7 @@ class Supply:
         )
         if not is_direct:
             if here and node.store.region_of(here.row_by_hash[first]) in (node.store.host, self._region):
-                return fetcher.claim_local(here, hashes)
+                return fetcher.claim_local(here, self._hashes[page : page + local_pages])
             if not here and (shared := fetcher.in_flight(shelf, first, owners.shunned, self._region.number)):
                 return shared
         if not here and not (owner := owners.best(page) if owners.located else None):

@@ -1,12 +1,19 @@
 """A GPU pool: memory that the node takes through torch, and that clients map by CUDA IPC."""
 
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from kvrouterd.errors import StartupError
-from kvrouterd_client import _cuda, _pool
+from kvrouterd_client import _pool
+from kvrouterd_client._copy import cuda
 from kvrouterd_client._proto import engine_pb2
+from kvrouterd_client._wire import Bytes
+
+log = logging.getLogger(__name__)
 
 
 class DevicePool:
@@ -21,7 +28,7 @@ class DevicePool:
                 # UCX works in the CUDA context that is current on the event loop's thread.
                 torch.cuda.set_device(self.device)
                 self.memory = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
-                _cuda.export_pool(self.memory, self.export)
+                cuda.export_pool(self.memory, self.export)
             else:
                 path = state_dir.absolute() / "cpu.pool"
                 self.export.path = str(path)
@@ -32,11 +39,14 @@ class DevicePool:
         except (RuntimeError, OSError) as error:
             cause = str(error).partition("\n")[0]
             raise StartupError(f"--gpu-pool {name}: cannot take {size_bytes} bytes: {cause}") from None
-        self.export.device = _cuda.device_name(self.device)
+        self.export.device = cuda.device_name(self.device)
         self._torch = torch
 
     def copy(self, target: Any, source: Any) -> None:
         """Between tensors or arrays, one of them in this pool. It is complete after `finish`."""
+        if self.device.type == "cuda":
+            # A copying thread starts on GPU 0, and would make a context there.
+            self._torch.cuda.set_device(self.device)
         self._torch.as_tensor(target).copy_(self._torch.as_tensor(source))
 
     def finish(self) -> None:
@@ -46,6 +56,18 @@ class DevicePool:
     def close(self) -> None:
         if self.export.path:
             Path(self.export.path).unlink(missing_ok=True)
+
+
+@contextmanager
+def pinned(host_pages: Bytes) -> Iterator[None]:
+    """Lets spills and promotions run at the speed of the GPU's link."""
+    with ExitStack() as stack:
+        try:
+            cuda.pin(host_pages)
+            stack.callback(cuda.unpin, host_pages)
+        except RuntimeError as error:
+            log.warning("cannot pin the host pool, so copies between it and a GPU pool are slower: %s", error)
+        yield
 
 
 def _import_torch(name: str) -> Any:

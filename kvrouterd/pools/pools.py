@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from kvrouterd.errors import StartupError
-from kvrouterd.pools.device import DevicePool
+from kvrouterd.pools.device import DevicePool, pinned
 from kvrouterd.pools.disk import DiskPool
 from kvrouterd.pools.folders import exclusive
 from kvrouterd.pools.host import FILE_NAME, HostPool, open_host_pool
 from kvrouterd.pools.ledger import Ledger, delete_ledger
 from kvrouterd.store.store import MAX_PAGES
-from kvrouterd_client._mapping import rows_in
+from kvrouterd_client._copy import cuda
+from kvrouterd_client._copy.rows import rows_in
 from kvrouterd_client._wire import POOL_SHIFT, Integers
 
 log = logging.getLogger(__name__)
@@ -136,6 +137,8 @@ def open_pools(
                 delete_ledger(state_dir / "host")
                 host.path.unlink(missing_ok=True)
 
+        if any(cuda.can_pin_for(pool.device) for pool in devices):
+            stack.enter_context(pinned(host.pages))
         try:
             if start_empty:
                 delete_ledger(state_dir / "host")

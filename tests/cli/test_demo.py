@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 from kvrouterd.cli.demo import report
+from kvrouterd_client._copy.native import INSTRUCTION_SETS
 from tests.support import eventually
 
 DEMO = [sys.executable, "-m", "kvrouterd", "demo"]
+KERNEL_ROW = f"Copy kernel native, {INSTRUCTION_SETS[0]}"
 
 
 def folders_of(demo):
@@ -25,13 +27,20 @@ def run_demo(*flags):
 @pytest.mark.slow
 def test_the_demo_reuses_the_prompt():
     output = run_demo()
-    for fact in ("x sooner", "Tokens reused 2,000 of", "92.2 MB", "UCX tcp/lo", "Tokens identical yes"):
+    for fact in (
+        "x sooner",
+        "Tokens reused 2,000 of",
+        "92.2 MB",
+        "UCX tcp/lo",
+        KERNEL_ROW,
+        "Tokens identical yes",
+    ):
         assert fact in output
 
 
 def test_without_the_model_it_says_so_and_uses_generated_pages(tmp_path):
     output = run_demo("--model", tmp_path)
-    for fact in ("The model is unavailable", "generated pages", "Bytes identical yes"):
+    for fact in ("The model is unavailable", "generated pages", KERNEL_ROW, "Bytes identical yes"):
         assert fact in output
 
 

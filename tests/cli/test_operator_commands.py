@@ -17,7 +17,18 @@ from kvrouterd.cli.fleet import conclude
 from kvrouterd.cli.main import cli
 from kvrouterd.errors import StartupError
 from kvrouterd.transport.worker import TransportError
-from tests.support import MIB, Engine, eventually, frozen, kill, new_hashes, summary, with_transport
+from kvrouterd_client._copy.native import INSTRUCTION_SETS
+from tests.support import (
+    MIB,
+    Engine,
+    RawSession,
+    eventually,
+    frozen,
+    kill,
+    new_hashes,
+    summary,
+    with_transport,
+)
 
 COMMAND = [sys.executable, "-m", "kvrouterd"]
 
@@ -120,6 +131,34 @@ def test_status_and_doctor_on_a_fleet_with_a_token(cluster, connect, tmp_path):
     assert all(each["fix"] for each in findings if each["level"] != "ok")
 
 
+def test_status_doctor_and_a_metric_name_each_clients_kernel(cluster, connect, monkeypatch):
+    node, best = cluster.node(MIB, None), INSTRUCTION_SETS[0]
+    node.wait_ready()
+    Engine(connect(node), 1).publish(1)
+    monkeypatch.setenv("KVROUTERD_DISABLE_KERNELS", " Native, triton")
+    Engine(slow := connect(node), 1).publish(1)
+    with RawSession(node) as stranger:
+        stranger.tell(1, kernels={"process_id": 9, "names": ['a"b\n']})
+        eventually(lambda: run("status", "--node", node.listen, "--interval=200ms")[1].count("unknown") == 1)
+        counts = {
+            labels["kernel"]: count for labels, count in node.samples("kvrouterd_client_kernels") if count
+        }
+        assert counts == {best: 1, "numpy": 1, "unknown": 1}
+    text = " ".join(run("status", "--node", node.listen, "--interval=200ms")[1].split())
+    assert f"{best} 1 {os.getpid()}" in text and f"process {os.getpid()} copies with numpy" in text
+    findings = run("doctor", "--listen", node.listen, "--state-dir", node.folder, "--json")[1]
+    assert {(each["level"], each["what"]) for each in findings if each["check"] == "kernel"} == {
+        ("ok", f"this install has the native kernel, for {best}"),
+        ("ok", f"1 client(s) copy with {best}: process {os.getpid()}"),
+        ("warn", f"1 client(s) copy with numpy: process {os.getpid()}"),
+    }
+    slow.close()
+    eventually(lambda: node.metric("kvrouterd_client_kernels") == 1)
+    monkeypatch.setenv("KVROUTERD_DISABLE_KERNELS", "avx")
+    with pytest.raises(ValueError, match="takes native and triton, not 'avx'"):
+        connect(node)
+
+
 def test_an_inventory_that_does_not_arrive_shows_in_status_and_metrics(cluster):
     router = cluster.router()
     node = cluster.node(MIB, router)
@@ -148,6 +187,7 @@ def test_an_inventory_that_does_not_arrive_shows_in_status_and_metrics(cluster):
         ({"load_pages": {"none": 9}, "pools": []}, "nothing_stored"),
         ({"stores": {"full": 2, "ok": 1}}, "pool_full"),
         ({"checksum_failures": 1}, "corruption"),
+        ({"client_kernels": [{"process_id": 7, "kernels": ["avx2", "torch"]}]}, "slow_kernel"),
         ({"rdma_ports": 1}, "tcp_fallback"),
         (
             {
@@ -168,6 +208,7 @@ def test_what_status_concludes(state, kind):
     node |= {
         "pools": [{"pages": 1}],
         "rdma_ports": 0,
+        "client_kernels": [{"process_id": 7, "kernels": ["avx2", "triton"]}],
         "peers": [{"address": "b:1", "transport": "tcp/eth0"}],
     }
     conclude(report := {"routers": [], "nodes": [node | state]}, None)

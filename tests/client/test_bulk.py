@@ -1,22 +1,26 @@
-"""Bulk loads are copied beside the session's thread."""
+"""Bulk loads are copied on a lane of their own, in few calls."""
 
-import itertools
+import queue
 import threading
 from contextlib import contextmanager
 
+import numpy as np
+import pytest
+
 from kvrouterd_client import Client
-from kvrouterd_client._identity import band_digests
-from tests.support import MIB, Engine, eventually, flip_bit, kill, summary
+from kvrouterd_client._copy.native import NativeKernel
+from kvrouterd_client._signals import Signals
+from tests.support import MIB, Engine, eventually, flip_bit, kill, new_hashes, summary
 
 
 @contextmanager
 def held_up(client):
     """Yields a count of the events that wait for the thread."""
-    crew, began, may_go = client._connection.bulk, threading.Event(), threading.Event()
-    crew.put(lambda: (began.set(), may_go.wait()))
+    lane, began, may_go = client._connection.workers.loads, threading.Event(), threading.Event()
+    lane.put(lambda: (began.set(), may_go.wait()))
     try:
         assert began.wait(20)
-        yield lambda: crew._jobs.qsize()
+        yield lambda: len(lane) - 1
     finally:
         may_go.set()
 
@@ -39,7 +43,7 @@ def test_chunks_that_were_queued_behind_a_corrupt_one_are_dropped(connect, fleet
     sound.kv[:] = spoiled.kv
     reader, hashes = Engine(client := connect(fleet.b), 12, MIB), sound.publish(12)
     reader.wait_for(hashes)
-    assert summary(spoiled.store(hashes)) == (12, "ok")
+    assert summary(spoiled.store(hashes[:2])) == (2, "ok")
     flip_bit(fleet.b, spoiled.kv[1, 1, 100:132])
     with held_up(client) as queued:
         load = reader.load(hashes, timeout=30)
@@ -56,7 +60,7 @@ def test_a_cancelled_load_writes_none_of_its_queued_chunks(connect, fleet):
         eventually(queued)
         load.cancel()
         assert summary(load) == (0, "cancelled")
-    client._connection.bulk.put(drained.set)
+    client._connection.workers.loads.put(drained.set)
     assert drained.wait(20) and (reader.kv == untouched).all()
 
 
@@ -70,26 +74,27 @@ def test_a_small_load_passes_bulk_loads_that_wait_for_the_clients_share(connect,
     assert list(map(summary, bulk)) == [(60, "ok")] * 3
 
 
-def at_page(monkeypatch, engine, page, action):
-    """Acts as the last band of a page is checked."""
-    checks, bands = itertools.count(1), len(engine.cache._layout.specs[0].band_bytes)
+def at_page(monkeypatch, page, action):
+    """Acts as soon as the kernel has done the page in that slot."""
+    run = NativeKernel.run
 
-    def check(rows):
-        if next(checks) == (page + 1) * bands:
-            action()
-        return band_digests(rows)
+    def run_in_two_parts(kernel, job, pages):
+        if page not in (slots := pages.slots.tolist()):
+            return run(kernel, job, pages)
+        digests = run(kernel, job, pages.cut(0, cut := slots.index(page) + 1))
+        action()
+        return np.concatenate([digests, run(kernel, job, pages.cut(cut, len(slots)))])
 
-    monkeypatch.setattr("kvrouterd_client._chunks.band_digests", check)
-    monkeypatch.setattr("kvrouterd_client._helpers.MAX_HELPERS", 0)
+    monkeypatch.setattr(NativeKernel, "run", run_in_two_parts)
 
 
 def test_a_cancel_ends_a_chunk_part_way_and_is_no_corruption(connect, fleet, monkeypatch):
     writer, reader = Engine(connect(fleet.a), 16, 4 * MIB), Engine(client := connect(fleet.a), 16, 4 * MIB)
     hashes, untouched = writer.publish(16), reader.kv.copy()
     failures = fleet.a.metric("kvrouterd_checksum_failures_total")
-    at_page(monkeypatch, reader, 4, lambda: load.cancel())
+    at_page(monkeypatch, 4, lambda: load.cancel())
     with held_up(client):
-        load = reader.load(hashes)  # In chunks of 1, 1, 2 and 4 pages.
+        load = reader.load(hashes)
     assert summary(load) == (5, "cancelled")
     assert reader.has_pages_of(writer, 5) and (reader.kv[:, 5:] == untouched[:, 5:]).all()
     assert fleet.a.metric("kvrouterd_checksum_failures_total") == failures
@@ -98,7 +103,15 @@ def test_a_cancel_ends_a_chunk_part_way_and_is_no_corruption(connect, fleet, mon
 def test_a_claim_that_ends_within_a_chunk_holds_every_page_that_it_counts(connect, fleet, monkeypatch):
     writer = Engine(client := connect(fleet.a), 16, 4 * MIB)
     hashes = writer.publish(16)
-    at_page(monkeypatch, writer, 4, lambda: claim.cancel())
+    run, done_pages = NativeKernel.run, []
+
+    def cancel_after_five_pages(kernel, job, pages):
+        done_pages.extend(digests := run(kernel, job, pages.cut(0, 5 - len(done_pages))))
+        if len(done_pages) == 5:
+            claim.cancel()
+        return digests
+
+    monkeypatch.setattr(NativeKernel, "run", cancel_after_five_pages)
     with held_up(client):
         claim = writer.cache.claim(hashes)
     assert summary(claim) == (5, "cancelled")
@@ -114,7 +127,7 @@ def test_close_waits_for_a_copy_whose_session_has_been_replaced(cluster, monkeyp
         *(threading.Event() for _ in "ab"),
     )
     hashes, session = engine.publish(4), client._connection.latest_session
-    at_page(monkeypatch, engine, 0, lambda: (copying.set(), may_go.wait(20)))
+    at_page(monkeypatch, 0, lambda: (copying.set(), may_go.wait(20)))
     load = engine.load(hashes, timeout=60)
     assert copying.wait(20)
     kill(node)
@@ -124,3 +137,52 @@ def test_close_waits_for_a_copy_whose_session_has_been_replaced(cluster, monkeyp
     monkeypatch.setattr(session.thread, "join", lambda: (may_go.set(), join()))
     client.close()
     assert load.done()
+
+
+def test_a_cancelled_store_keeps_the_pages_that_it_had_copied(connect, fleet, monkeypatch):
+    writer, reader = Engine(connect(fleet.a), 16, MIB), Engine(connect(fleet.a), 16, MIB)
+    hashes, started = new_hashes(16), threading.Event()
+    at_page(monkeypatch, 4, lambda: started.wait(20) and store.cancel())
+    store = writer.store(hashes)
+    started.set()
+    assert store.result().status == "cancelled"
+    monkeypatch.undo()
+    eventually(lambda: reader.cache.lookup(hashes).pages == 5)
+    assert summary(reader.load(hashes)) == (5, "miss") and reader.has_pages_of(writer, 5)
+
+
+@pytest.mark.parametrize("pages", [16, 230])
+def test_a_local_transfer_is_one_call_on_the_thread_that_read_its_event(connect, cluster, monkeypatch, pages):
+    """Each further call or thread is a wait for the GIL. The larger load is more than a node protects."""
+    node = cluster.node(256 * MIB, None)
+    node.wait_ready()
+    readers, copiers, read, run = [], [], Signals._read, NativeKernel.run
+    monkeypatch.setattr(Signals, "_read", lambda self: readers.append(threading.get_ident()) or read(self))
+
+    def noting_run(*arguments):
+        copiers.append(threading.get_ident() == readers[-1])
+        return run(*arguments)
+
+    monkeypatch.setattr(NativeKernel, "run", noting_run)
+    engine = Engine(client := connect(node), pages, MIB)
+    engine.cache.lookup(new_hashes(1))
+    monkeypatch.setattr(client._connection.latest_session, "_unsent", unsent := queue.SimpleQueue())
+    try:
+        assert summary(engine.load(engine.publish(pages))) == (pages, "ok")
+        assert copiers == [True, True] and unsent.empty()
+    finally:
+        monkeypatch.undo()
+
+
+def test_a_hung_local_load_leaves_room_for_a_load_of_larger_pages(connect, cluster):
+    router = cluster.router()
+    a, b = cluster.node(64 * MIB, router), cluster.node(64 * MIB, router)
+    cluster.wait_ready()
+    writer, reader = (Engine(connect(node), 4, 4 * MIB, model="large") for node in (a, b))
+    reader.wait_for(large := writer.publish(4))
+    hashes = (hung := Engine(client := connect(b), 62, MIB)).publish(62)
+    with held_up(client) as queued:
+        load = hung.load(hashes, timeout=60)
+        eventually(queued)
+        assert summary(reader.load(large, keep=False)) == (4, "ok")
+    assert load.result().pages >= 48

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 
+from kvrouterd_client._copy.plan import CopyPlan
 from kvrouterd_client._mapping import MappedPools
 from kvrouterd_client._proto import common_pb2, engine_pb2, router_pb2
 from kvrouterd_client._wire import join_hashes, pack, unpack_integers
@@ -123,8 +124,15 @@ def test_a_flipped_bit_is_a_miss_and_the_page_is_dropped(connect, fleet, layerwi
         eventually(lambda cache=writer.cache, hashes=hashes: cache.lookup(hashes).pages == 550)
 
 
-def test_threads_that_share_a_chunk_report_its_first_corrupt_page(connect, fleet, monkeypatch):
-    monkeypatch.setattr("kvrouterd_client._delivery.MIN_PART_BYTES", 1)
+@pytest.mark.parametrize("disabled", ["", "native"])
+def test_threads_that_share_a_chunk_report_its_first_corrupt_page(connect, fleet, monkeypatch, disabled):
+    monkeypatch.setenv("KVROUTERD_DISABLE_KERNELS", disabled)
+    monkeypatch.setattr("kvrouterd_client._copy.threads.MIN_THREAD_BYTES", 1)
+    monkeypatch.setattr("kvrouterd_client._copy.threads.quota_cores", lambda: 4)
+    threads, run = set(), CopyPlan.run
+    monkeypatch.setattr(
+        CopyPlan, "run", lambda plan, job, pages: threads.add(job.threads) or run(plan, job, pages)
+    )
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4))
     writer, reader = Engine(connect(fleet.a), 16), Engine(connect(fleet.a), 16)
     for corrupt in ([], [0], [3, 15], [4], [15]):
@@ -134,7 +142,7 @@ def test_threads_that_share_a_chunk_report_its_first_corrupt_page(connect, fleet
             flip_bit(fleet.a, writer.kv[1, page, 100:132])
         assert summary(reader.load(hashes)) == (intact, "corrupt" if corrupt else "ok")
         assert reader.has_pages_of(writer, intact)
-    assert sum(thread.name == "kvrouterd-copy" for thread in threading.enumerate()) >= 3
+    assert threads == {4}
 
     def refuse(_):
         raise RuntimeError("can't start new thread")
@@ -172,18 +180,15 @@ def test_without_checksums_a_flipped_bit_is_delivered(connect, cluster):
 STOPPING_CLIENT = """
 import os, signal, sys
 from kvrouterd_client import Client
-from kvrouterd_client._copying import CopyPlan
+from kvrouterd_client._copy.plan import CopyPlan
 from tests.support import Engine
 
-def stop_first(copy):
-    def stopping(*arguments):
-        CopyPlan.gather, CopyPlan.scatterer = originals
-        signal.raise_signal(signal.SIGSTOP)
-        return copy(*arguments)
-    return stopping
+def stop_first(*arguments):
+    CopyPlan.run = run
+    signal.raise_signal(signal.SIGSTOP)
+    return run(*arguments)
 
-originals = CopyPlan.gather, CopyPlan.scatterer
-CopyPlan.gather, CopyPlan.scatterer = map(stop_first, originals)
+run, CopyPlan.run = CopyPlan.run, stop_first
 address, method, timeout, *hashes = sys.argv[1:]
 engine = Engine(Client(address), len(hashes), page_bytes=1 << 20)
 print(getattr(engine, method)([bytes.fromhex(h) for h in hashes], timeout=float(timeout)).result().pages)

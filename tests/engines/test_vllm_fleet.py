@@ -10,6 +10,7 @@ import pytest
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd.cli.main import DEMO_MODEL
 from kvrouterd_client import page_hashes
+from kvrouterd_client._copy.native import INSTRUCTION_SETS
 from tests.engines.vllm_support import (
     PAGE_TOKENS,
     Server,
@@ -88,6 +89,11 @@ def test_the_second_engine_reuses_every_full_page(pair, tokens):
     assert answer.cached_tokens == min(pages * PAGE_TOKENS, tokens - 1)
     assert sent() == received() == pages * PAGE_BYTES
     eventually(lambda: loaded() == pages)
+    for node in (pair.a, pair.b):
+        kernels = {
+            labels["kernel"] for labels, clients in node.samples("kvrouterd_client_kernels") if clients
+        }
+        assert kernels == {INSTRUCTION_SETS[0]}
 
 
 def test_altered_kv_changes_the_output(pair):

@@ -13,6 +13,8 @@ from kvrouterd_client._wire import PROTOCOL_VERSION, join_hashes
 from tests.faults.test_fuzz import ROUNDS, SHELF, random_message, stocked  # noqa: F401
 from tests.support import Engine, Stream, eventually, frozen, new_hashes, summary
 
+STARTING = ("lookup", "load", "store")
+
 
 @contextmanager
 def session(node):
@@ -53,8 +55,8 @@ def test_any_signals_cut_anywhere_are_answered(fleet):
         data = b""
         for operation in range(2, 60):
             command = random_message(random, engine_pb2.Command.DESCRIPTOR)
-            if (kind := command.WhichOneof("kind")) in ("lookup", "load", "release", "finish"):
-                command.id = operation if kind.startswith("lo") else random.randint(2, operation)
+            if (kind := command.WhichOneof("kind")) in (*STARTING, "release", "seal", "finish"):
+                command.id = operation if kind in STARTING else random.randint(2, operation)
                 data += frame(engine_pb2.SessionRequest(commands=[command]))
         with session((fleet.a, fleet.b)[number % 2]) as (_, line, events):
             cut = random.randint(0, len(data))
@@ -62,7 +64,7 @@ def test_any_signals_cut_anywhere_are_answered(fleet):
             line.sendall(data[cut:] + lookup(99))
             while (event := next(events)).id != 99:
                 seen.add(event.WhichOneof("kind"))
-    assert {"coverage", "chunk", "end"} <= seen
+    assert {"coverage", "chunk", "reserved", "end"} <= seen
 
 
 @pytest.mark.parametrize(
@@ -138,3 +140,10 @@ def test_a_cancel_never_overtakes_a_load_on_the_stream(connect, fleet, kind):
     assert not sent
     assert writer.cache.lookup(hashes).pages == pages
     eventually(lambda: not fleet.a.metric("kvrouterd_claimed_pages"))
+
+
+def test_a_finish_never_overtakes_a_seal_that_was_too_long_for_the_socket(connect, fleet, monkeypatch):
+    monkeypatch.setattr("kvrouterd_client._storing._SLICE_BYTES", 1500 * 64)
+    engine = Engine(connect(fleet.a), 1501, page_bytes=64)
+    for _ in range(5):
+        assert summary(engine.store(new_hashes(1501))) == (1501, "ok")

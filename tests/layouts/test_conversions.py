@@ -6,8 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrouterd_client import Group, _tensors
-from kvrouterd_client._devices import DeviceStreams
+from kvrouterd_client import Group
+from kvrouterd_client._copy import torch_copies
+from tests.standin import standing_in
 from tests.support import eventually, moved, new_hashes, random_bytes, summary
 
 
@@ -49,37 +50,24 @@ def test_token_major_and_head_major(connect, fleet):
     assert torch.equal(by_head, by_token.transpose(2, 3))
 
 
-class RecordingStream:
-    calls = None
-
-    def __init__(self, device):
-        pass
-
-    def wait_stream(self, other):
-        self.calls.append(f"wait for {other}")
-
-    def synchronize(self):
-        self.calls.append("synchronize")
-
-    def __enter__(self):
-        self.calls.append("copy")
-
-    def __exit__(self, *_):
-        pass
+@pytest.fixture
+def accelerator():
+    """Without a real one, CPU tensors of fp8 stand in for device memory, and take its path."""
+    if torch.accelerator.is_available():
+        yield None
+    else:
+        with standing_in("torch", lambda tensor: tensor.dtype != torch.float8_e4m3fn) as stand_in:
+            yield stand_in
 
 
 @pytest.mark.parametrize("layerwise", [False, True])
-def test_main_kv_goes_to_the_host_and_the_indexers_to_the_device(connect, fleet, monkeypatch, layerwise):
-    """Without an accelerator, CPU tensors stand in for device memory, and take its path."""
+def test_main_kv_goes_to_the_host_and_the_indexers_to_the_device(
+    accelerator, connect, fleet, monkeypatch, layerwise
+):
     device = torch.accelerator.current_accelerator(check_available=True)
-    if device is None:
-        monkeypatch.setattr(_tensors, "is_host_memory", lambda tensor: tensor.dtype != torch.float8_e4m3fn)
-        monkeypatch.setattr(torch, "Stream", RecordingStream)
-        monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: "the engine's")
-        monkeypatch.setattr(RecordingStream, "calls", [])
-    staged, stage = [], DeviceStreams._staging
+    staged, stage = [], torch_copies.pinned_like
     monkeypatch.setattr(
-        DeviceStreams, "_staging", lambda *arguments: staged.append(stage(*arguments)) or staged[-1]
+        torch_copies, "pinned_like", lambda *arguments: staged.append(stage(*arguments)) or staged[-1]
     )
     main, indexer = (
         torch.randn(2, 3, 5, 8, 40).bfloat16(),
@@ -99,9 +87,9 @@ def test_main_kv_goes_to_the_host_and_the_indexers_to_the_device(connect, fleet,
     for kv in (main.view(torch.uint8), indexer.view(torch.uint8)):
         assert (kv[0] == kv[1]).all(dim=(0, 2, 3)).tolist() == [True, True, False, True, True]
     assert sum(staging.nbytes for staging in staged) == indexer[:, :, :4].nbytes
-    if device is None:
-        assert RecordingStream.calls[0] == "wait for the engine's"
-        assert RecordingStream.calls[-1] == "synchronize"
+    if accelerator:
+        on_streams = [call.what for call in accelerator.calls if call.stream]
+        assert on_streams[:3] == ["record", "set stream", "wait"] and on_streams[-1] == "synchronize"
 
 
 def shard_of(whole, rank, ranks):

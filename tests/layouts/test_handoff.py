@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvrouterd_client import Group
-from kvrouterd_client._copying import CopyPlan
+from kvrouterd_client._copy.plan import CopyPlan
 from kvrouterd_client._record import Record
 from tests.support import (
     MIB,
@@ -148,7 +148,7 @@ def test_nothing_is_recycled_while_in_flight(connect, cluster, monkeypatch, requ
     node = cluster.node(8 * PAGE_BYTES, None, "--no-checksums")  # Which would hide a recycled page.
     node.wait_ready()
     prefill, decode, churner = (Engine(connect(node), 8) for _ in range(3))
-    sent, scatter = prefill.kv.copy(), CopyPlan.scatterer
+    sent, scatter = prefill.kv.copy(), CopyPlan.run
 
     def interfere(plan, *arguments):
         if plan is decode.cache._layout.sources(0, 1)[0][1]:
@@ -163,7 +163,7 @@ def test_nothing_is_recycled_while_in_flight(connect, cluster, monkeypatch, requ
         return scatter(plan, *arguments)
 
     assert summary(prefill.cache.offer(request_id, [0, 1], tokens=32, ttl=0.5)) == (2, "ok")
-    monkeypatch.setattr(CopyPlan, "scatterer", interfere)
+    monkeypatch.setattr(CopyPlan, "run", interfere)
     assert summary(decode.cache.take(request_id, [0, 1], tokens=32)) == (2, "ok")
     assert np.array_equal(decode.kv[:, :2], sent[:, :2])
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kvrouterd_client import Group
-from kvrouterd_client._copying import CopyPlan
+from kvrouterd_client._copy.plan import CopyPlan
 from tests.support import Engine, claimed, eventually, frozen, new_hashes, random_bytes, summary
 
 
@@ -19,12 +19,12 @@ def test_the_first_band_is_at_most_an_eighth_where_the_layers_allow(connect, fle
 
 def test_early_layers_are_ready_while_later_ones_are_still_coming(connect, fleet, monkeypatch):
     writer, reader = Engine(connect(fleet.a), 100), Engine(connect(fleet.b), 100)
-    hashes, go_on, scatter = writer.publish(100), threading.Event(), CopyPlan.scatterer
+    hashes, go_on, scatter = writer.publish(100), threading.Event(), CopyPlan.run
     reader.wait_for(hashes)
     monkeypatch.setattr(
         CopyPlan,
-        "scatterer",
-        lambda plan, band, *rest: (band < 1 or go_on.wait(30)) and scatter(plan, band, *rest),
+        "run",
+        lambda plan, job, pages: (job.bands.start < 1 or go_on.wait(30)) and scatter(plan, job, pages),
     )
     load = reader.load(hashes, layerwise=True, timeout=60)
     assert load.wait_layer(0) == 100

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvrouterd_client import Client, Group, page_hashes
-from kvrouterd_client._copying import CopyPlan
+from kvrouterd_client._copy.plan import CopyPlan
 from tests.support import (
     MIB,
     PAGE_BYTES,
@@ -34,8 +34,13 @@ def allocated(node):
 
 
 def forbid_copies(monkeypatch):
-    for name in ("scatterer", "gather"):
-        monkeypatch.delattr(CopyPlan, name)
+    run = CopyPlan.run
+
+    def only_hash(plan, job, pages):
+        assert job.in_place
+        return run(plan, job, pages)
+
+    monkeypatch.setattr(CopyPlan, "run", only_hash)
 
 
 @pytest.mark.parametrize("layerwise", [False, True])

@@ -1,10 +1,9 @@
-"""Each test runs on `cuda:0` if there is one, and always with CPU tensors standing in for device memory."""
+"""GPU pools. `make test-gpu` runs these on `cuda:0`, and `make test` with CPU tensors standing in."""
 
-import contextlib
 import gc
-import itertools
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,33 +12,65 @@ import torch
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd.errors import StartupError
 from kvrouterd.pools.pools import open_pools
-from kvrouterd_client import Group, RouterClient, _cuda, _tensors
+from kvrouterd_client import Group, RouterClient
+from kvrouterd_client._copy import devices
+from kvrouterd_client._copy.job import Direction, Job, Pages
 from kvrouterd_client._layout import Layout
-from kvrouterd_client._mapping import MappedPools
 from kvrouterd_client._proto import engine_pb2
 from kvrouterd_client._wire import POOL_SHIFT
 from tests.conftest import check_clean
+from tests.standin import REAL_GPU, on_device
 from tests.support import MIB, claimed, eventually, new_hashes, pool_pages, summary
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 SHAPE = (3, 2, 40, 16, 8, 32)  # Layers, K and V, slots, tokens, heads, head size: pages of 48 KiB.
+# The interpreter is too slow for these sizes. tests/kernels runs it on smaller ones.
+SETUPS = [
+    pytest.param(("cuda:0", "triton"), marks=REAL_GPU),
+    pytest.param(("cuda:0", "torch"), marks=REAL_GPU),
+    ("cpu", "torch"),
+]
 
 
-class CpuStream(contextlib.nullcontext):
-    def wait_stream(self, _): ...
-    def synchronize(self): ...
-
-
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=[pytest.mark.gpu, NO_GPU])])
+@pytest.fixture(scope="module", params=SETUPS, ids=" ".join)
 def device(request):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "cpu":
-            patch.setattr(_tensors, "is_host_memory", lambda _: False)
-            patch.setattr(torch, "Stream", CpuStream)
-            patch.setattr(torch.accelerator, "current_stream", lambda _: None)
-            patch.setattr(MappedPools, "is_pinned", True)
-            patch.setattr(_cuda, "unpin", lambda _: None)
-        yield request.param
+    with on_device(*request.param):
+        yield request.param[0]
+
+
+SURVIVOR = """
+import contextlib, os, signal, sys, torch
+from kvrouterd_client import Client, page_hashes
+from kvrouterd_client._copy.plan import CopyPlan
+from tests.standin import standing_in
+
+address, node_id, device = sys.argv[1:]
+run = CopyPlan.run
+
+def kill_the_node_first(*arguments):
+    CopyPlan.run = run
+    os.kill(int(node_id), signal.SIGKILL)
+    input()  # Until it is gone.
+    return run(*arguments)
+
+with standing_in("torch") if device == "cpu" else contextlib.nullcontext(), Client(address) as client:
+    kv = torch.randint(1, 99, (4, 64, 8192), dtype=torch.int16, device=device)
+    cache, hashes = client.register(model="m", page_tokens=1, layers=list(kv)), page_hashes(range(32), 1)
+    assert cache.store(hashes, range(32)).result().pages == 32
+    CopyPlan.run = kill_the_node_first
+    pages = cache.load(hashes, range(32, 64), timeout=60).result().pages
+    print(torch.equal(kv[:, :pages], kv[:, 32 : 32 + pages]), int(torch.ones(4, device=device).sum()))
+"""
+
+
+def test_an_engine_survives_a_node_that_dies_while_it_copies_from_the_gpu_pool(device, cluster):
+    """It is first, since a sticky CUDA error here would be the worst fault that a GPU pool can have."""
+    node = cluster.node(MIB, None, "--gpu-pool", f"{device}=8MiB")
+    node.wait_ready()
+    command = [sys.executable, "-c", SURVIVOR, node.address, str(node.process.pid), device]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as engine:
+        eventually(lambda: node.process.poll() is not None or engine.poll() is not None, 120)
+        assert engine.communicate("\n")[0].split() == ["True", "4"]
+    assert engine.returncode == 0
 
 
 @pytest.fixture(scope="module")
@@ -154,21 +185,18 @@ def test_without_ucx_copies_follow_the_engines_stream(device, tmp_path, memory):
     layout = Layout([Group(list(kv), head_axis=2)], {"model": "m"}, 16)
     spec, plan = layout.sources(0, 1)[0]
     with open_pools(tmp_path, MIB, {device: MIB}, {}, 1, False, True) as pools:
-        is_pinned = memory == "pinned" and (device == "cpu" or _cuda.pin(pools.host.pages))
-        pages = pools.rows((memory == "device") << POOL_SHIFT, 3, spec.page_bytes, spec.page_bytes)
-        bands = [pages[:, start:end] for start, end in itertools.pairwise(spec.band_starts)]
+        pool = pools.devices[0].memory if memory == "device" else pools.host.pages
+        pool = pool.copy() if memory == "pageable" else pool
         if device != "cpu":
             torch.cuda._sleep(100_000_000)
         kv[:, :3].normal_()
-        layout.streams.follow_engine()
-        for band, rows in enumerate(bands):
-            plan.gather(band, rows, np.array([2, 0, 1]), is_pinned)
-            plan.scatterer(band, rows, np.array([7, 5, 6]), is_pinned)(0, 3)
-        layout.streams.finish()
+        events = devices.record_engine_events(layout.devices)
+        with ThreadPoolExecutor(1) as thread:
+            for direction, slots in ((Direction.STORE, [2, 0, 1]), (Direction.LOAD, [7, 5, 6])):
+                job = Job(direction, range(len(spec.band_bytes)), engine_events=events)
+                pages = Pages(pool, spec.page_bytes * np.arange(3), np.array(slots), memory == "pinned")
+                assert len(thread.submit(plan.run, job, [pages]).result()) == 3
         assert kv[:, 5:].any() and torch.equal(kv[:, 5:], kv[:, :3])
-        assert is_pinned == (memory == "pinned")
-        if is_pinned:
-            _cuda.unpin(pools.host.pages)
 
 
 def test_a_gpu_that_is_not_there_is_named(tmp_path):

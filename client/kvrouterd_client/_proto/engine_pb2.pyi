@@ -19,7 +19,7 @@ class SessionResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish", "settle", "busy_requests", "stream_pages", "allocate", "retract")
+    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish", "settle", "busy_requests", "stream_pages", "allocate", "retract", "kernels")
     ID_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REGISTER_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class Command(_message.Message):
     STREAM_PAGES_FIELD_NUMBER: _ClassVar[int]
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     RETRACT_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
     id: int
     hello: Hello
     register: Register
@@ -48,7 +49,8 @@ class Command(_message.Message):
     stream_pages: bool
     allocate: Allocate
     retract: Slots
-    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., busy_requests: _Optional[int] = ..., stream_pages: bool = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., retract: _Optional[_Union[Slots, _Mapping]] = ...) -> None: ...
+    kernels: Kernels
+    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., busy_requests: _Optional[int] = ..., stream_pages: bool = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., retract: _Optional[_Union[Slots, _Mapping]] = ..., kernels: _Optional[_Union[Kernels, _Mapping]] = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("id", "welcome", "coverage", "reserved", "chunk", "end", "allocated")
@@ -75,7 +77,7 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("incarnation", "pool_path", "generation_index", "device_pools", "verify_checksums", "signal_path", "signal_key")
+    __slots__ = ("incarnation", "pool_path", "generation_index", "device_pools", "verify_checksums", "signal_path", "signal_key", "takes_store_signals")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     POOL_PATH_FIELD_NUMBER: _ClassVar[int]
     GENERATION_INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +85,7 @@ class Welcome(_message.Message):
     VERIFY_CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     SIGNAL_PATH_FIELD_NUMBER: _ClassVar[int]
     SIGNAL_KEY_FIELD_NUMBER: _ClassVar[int]
+    TAKES_STORE_SIGNALS_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     pool_path: str
     generation_index: int
@@ -90,7 +93,16 @@ class Welcome(_message.Message):
     verify_checksums: bool
     signal_path: str
     signal_key: bytes
-    def __init__(self, incarnation: _Optional[int] = ..., pool_path: _Optional[str] = ..., generation_index: _Optional[int] = ..., device_pools: _Optional[_Iterable[_Union[DevicePool, _Mapping]]] = ..., verify_checksums: bool = ..., signal_path: _Optional[str] = ..., signal_key: _Optional[bytes] = ...) -> None: ...
+    takes_store_signals: bool
+    def __init__(self, incarnation: _Optional[int] = ..., pool_path: _Optional[str] = ..., generation_index: _Optional[int] = ..., device_pools: _Optional[_Iterable[_Union[DevicePool, _Mapping]]] = ..., verify_checksums: bool = ..., signal_path: _Optional[str] = ..., signal_key: _Optional[bytes] = ..., takes_store_signals: bool = ...) -> None: ...
+
+class Kernels(_message.Message):
+    __slots__ = ("process_id", "names")
+    PROCESS_ID_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    process_id: int
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, process_id: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DevicePool(_message.Message):
     __slots__ = ("number", "device", "size_bytes", "path", "memory_handle", "memory_offset", "counter_handle", "counter_offset", "event_handle", "event_sync_required")

@@ -10,7 +10,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("address", "version", "uptime_seconds", "rdma_ports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures")
+    __slots__ = ("address", "version", "uptime_seconds", "rdma_ports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures", "client_kernels")
     class Pool(_message.Message):
         __slots__ = ("tier", "capacity_bytes", "used_bytes", "pages", "evicted_pages")
         TIER_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,13 @@ class GetStatusResponse(_message.Message):
         lag_seconds: float
         failure: str
         def __init__(self, address: _Optional[str] = ..., lag_seconds: _Optional[float] = ..., failure: _Optional[str] = ...) -> None: ...
+    class Client(_message.Message):
+        __slots__ = ("process_id", "kernels")
+        PROCESS_ID_FIELD_NUMBER: _ClassVar[int]
+        KERNELS_FIELD_NUMBER: _ClassVar[int]
+        process_id: int
+        kernels: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, process_id: _Optional[int] = ..., kernels: _Optional[_Iterable[str]] = ...) -> None: ...
     class LookupPagesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +104,7 @@ class GetStatusResponse(_message.Message):
     STORES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FAILURES_FIELD_NUMBER: _ClassVar[int]
     PEER_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_KERNELS_FIELD_NUMBER: _ClassVar[int]
     address: str
     version: str
     uptime_seconds: float
@@ -112,4 +120,5 @@ class GetStatusResponse(_message.Message):
     stores: _containers.ScalarMap[str, int]
     checksum_failures: int
     peer_failures: int
-    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., rdma_ports: _Optional[int] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ...) -> None: ...
+    client_kernels: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Client]
+    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., rdma_ports: _Optional[int] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ..., client_kernels: _Optional[_Iterable[_Union[GetStatusResponse.Client, _Mapping]]] = ...) -> None: ...

@@ -1,0 +1,40 @@
+"""The CPU kernel, which copies and hashes in one pass. Its source is in client/kernel."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvrouterd_client._copy.job import BandParts, Job, Pages
+from kvrouterd_client._wire import Digests
+
+try:
+    from kvrouterd_client._copy import _kernel
+
+    INSTRUCTION_SETS = _kernel.instruction_sets()
+except ImportError:  # It was installed without a compiler.
+    INSTRUCTION_SETS = ()
+
+
+class NativeKernel:
+    """For host tensors and the host pool. A job gives up the GIL once, whatever its size."""
+
+    def __init__(self, bands: Sequence[BandParts], instruction_set: str) -> None:
+        self.name = instruction_set
+        self._layout = _kernel.layout(tuple(bands))
+
+    def run(self, job: Job, pages: Pages) -> Digests:
+        digests = np.empty((len(pages.offsets), len(job.bands)), np.uint64)
+        done_pages = _kernel.copy(
+            self.name,
+            self._layout,
+            job.action,
+            job.bands.start,
+            len(job.bands),
+            pages.memory,
+            pages.offsets,
+            pages.slots,
+            digests.ravel(),
+            job.stop,
+            job.threads,
+        )
+        return digests[:done_pages]
