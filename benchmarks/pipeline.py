@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-from support import MIB, W2, W3, Engine, medians, new_hashes, nodes, run, seconds
+from support import MIB, W2, W3, Engine, medians, new_hashes, nodes, numpy_path, run, seconds
 from xxhash import xxh3_64_intdigest
 
 from kvrouterd.cli import cluster
@@ -170,6 +170,8 @@ def ceiling():
     ):
         for name, shape in SHAPES.items():
             writer, reader, other = (Engine(node, *shape) for node in (a, b, unchecked))
+            with numpy_path():
+                slow = Engine(b, *shape)
             writer.kv.fill(0)
             reader.wait_for(hashes := writer.publish())
             direct = [
@@ -182,12 +184,14 @@ def ceiling():
             def load(cache, hashes=hashes):
                 assert cache.load(hashes, range(len(hashes)), keep=False).result().pages == len(hashes)
 
-            times = medians(*(partial(seconds, partial(load, cache)) for cache in (reader.cache, *direct)))
-            rates = (writer.kv.nbytes / each / 1e9 for each in times)
+            caches = (reader.cache, slow.cache, *direct)
+            times = medians(*(partial(seconds, partial(load, cache)) for cache in caches))
+            native, numpy, checked, bare = (writer.kv.nbytes / each / 1e9 for each in times)
             print(
-                "ceiling {}: {:.1f} GB/s, {:.1f} direct, {:.0f} direct without checksums".format(name, *rates)
+                f"ceiling {name}: {native:.1f} GB/s, {native / numpy:.2f} times numpy's {numpy:.1f}; "
+                f"{checked:.1f} direct, {bare:.0f} direct without checksums"
             )
-            close(writer, reader, other)
+            close(writer, reader, other, slow)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """What the benchmarks share."""
 
+import os
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 
@@ -60,6 +62,11 @@ def nodes(pool_bytes, *flags_of_each):
         started = [cluster.node(pool_bytes, router, *flags) for flags in flags_of_each]
         cluster.wait_ready()
         yield started
+
+
+def numpy_path(is_wanted=True):
+    """Caches that are registered within it copy without the native kernel."""
+    return mock.patch.dict(os.environ, {"KVROUTERD_DISABLE_KERNELS": "native"} if is_wanted else {})
 
 
 def seconds(work):

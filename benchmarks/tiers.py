@@ -96,6 +96,8 @@ def gpu():
                 client.register(model="bench", page_tokens=1, layers=[tuple(layer) for layer in kv[side]])
                 for client, side in ((near, 0), (near, 1), (far, 1))
             )
+            pools = [client._connection.latest_session.pools for client in (near, far)]
+            wait_until(lambda pools=pools: not any(each.is_pinning for each in pools), "pinning")
             hashes = new_hashes(pages)
             store_s = seconds(
                 lambda cache=writer, hashes=hashes: cache.store(hashes, range(pages), 60).result()

@@ -22,6 +22,7 @@ WORKLOADS = {
 }
 LOOKS = {
     "kvrouterd": ("kvrouterd", "#0b63c5"),
+    "kvrouterd-numpy": ("kvrouterd without its kernel", "#8db8e8"),
     "kvcr": ("KVCR", "#e08a1e"),
     "mooncake": ("Mooncake Store", "#4f9d69"),
     "redis": ("bare socket", "#b5b5b5"),
@@ -30,6 +31,7 @@ ISOLATE = ["timeout", "-k", "2", "120", "unshare", "-n", "sh", "-c", 'ip link se
 
 
 def run(system, workload):
+    system, _, variant = system.partition("-")
     python = HERE.parents[1] / ".venv/bin/python" if system == "kvrouterd" else PEERS / system / "bin/python"
     if not python.exists():
         sys.exit(f"no environment for {system}: run `make install` and setup.sh")
@@ -37,6 +39,7 @@ def run(system, workload):
         "REDIS_SERVER": str(PEERS / "redis-server/bin/redis-server"),
         "DO_NOT_TRACK": "1",
         "PYTHONDONTWRITEBYTECODE": "1",
+        "KVROUTERD_DISABLE_KERNELS": "native" if variant == "numpy" else "",
     }
     command = [
         *ISOLATE,
@@ -58,11 +61,16 @@ def draw(table, path):
 
     figure, workloads = Figure(figsize=(7, 3), layout="constrained"), [name for name in table if name != "W4"]
     axes, systems = figure.subplots(), list(table[workloads[0]])
+    width = 0.8 / len(systems)
     for index, system in enumerate(systems):
         label, color = LOOKS[system]
-        places = [number + (index - (len(systems) - 1) / 2) * 0.2 for number in range(len(workloads))]
+        places = [number + (index - (len(systems) - 1) / 2) * width for number in range(len(workloads))]
         bars = axes.bar(
-            places, [table[name][system]["gb_per_s"] for name in workloads], 0.19, label=label, color=color
+            places,
+            [table[name][system]["gb_per_s"] for name in workloads],
+            0.95 * width,
+            label=label,
+            color=color,
         )
         axes.bar_label(bars, fmt="%.2f", fontsize=8)
     axes.set_xticks(range(len(workloads)), workloads)
@@ -77,7 +85,7 @@ def main():
     parser.add_argument(
         "workloads", nargs="*", default=list(WORKLOADS), help="W1..W4, or harness options in quotes"
     )
-    parser.add_argument("--systems", default="kvrouterd,kvcr,mooncake,redis")
+    parser.add_argument("--systems", default="kvrouterd,kvcr,mooncake,redis", help="also kvrouterd-numpy")
     parser.add_argument("--rounds", type=int, default=1, help="interleaved rounds; medians are reported")
     parser.add_argument("--chart", type=Path, help="draw the throughputs into this file")
     args = parser.parse_args()
