@@ -22,6 +22,9 @@ $(BIN)/pip:
 .venv/.installed: EXTRAS := '.[dev]'
 .venv/.demo: EXTRAS := '.[demo]' $(DEMO_PINS)
 .venv/.installed .venv/.demo: pyproject.toml | $(BIN)/pip
+	@# UCXX's builds for CUDA 12 and 13 share their files, so the other one must go first.
+	@$(BIN)/pip list --format=freeze | grep -oE '^(lib)?(ucxx?|rmm)[-_]cu1[23]' | \
+	  grep -v "cu$${KVROUTERD_CUDA:-13}" | xargs -r $(BIN)/pip uninstall --quiet --yes
 	$(BIN)/pip install --quiet --no-compile --editable $(EXTRAS)
 	@# Compiles only the modules that are used, which is a small part of torch and transformers.
 	@$(BIN)/python -c 'import kvrouterd.cli.daemons, kvrouterd.node.daemon, kvrouterd.router.daemon, ucxx'
@@ -73,9 +76,10 @@ test-flakes: install
 	for run in $$(seq $(RUNS)); do echo "run $$run"; $(BIN)/pytest -q --numprocesses 3 $(SUITES) || exit 1; done
 
 test-gpu: install
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else f"Nothing was tested: torch {torch.__version__} sees no GPU.")'
 	$(BIN)/pytest -m gpu -rs tests/tiers/test_gpu.py tests/kernels
 	$(BIN)/python benchmarks/tiers.py gpu
-	if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(BIN)/kvrouterd bench --device cuda; fi
+	$(BIN)/kvrouterd bench --device cuda
 
 test-sanitizers test-aarch64: install
 	scripts/test_kernel.sh $(@:test-%=%)

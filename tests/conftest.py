@@ -22,7 +22,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Triton reads this as it is imported, so one run has the interpreter or a GPU, and not both."""
-    os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr == "gpu" else "1"
+    os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr.split()[:1] == ["gpu"] else "1"
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,7 +1,7 @@
 """CPU tensors standing in for a GPU's. The real Triton programs run on them, in Triton's interpreter."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ class Accelerator:
 
     def __init__(self):
         self.calls, self.pinned, self.streams = [], [], []
+        # While it is false, the engine's queued work is still running.
+        self.is_engine_done = True
         self.engines_stream = Stream(self)
         self._of_thread = threading.local()
 
@@ -59,25 +61,28 @@ class Accelerator:
 
 class Stream:
     def __init__(self, accelerator):
-        self.note = accelerator.note
+        self.accelerator = accelerator
 
-    def record_event(self):
-        self.note("record", self, event := Event(self.note))
+    def record_event(self, event=None):
+        event = event or Event(self.accelerator)
+        event.recording = object()
+        self.accelerator.note("record", self, event.recording)
         return event
 
     def synchronize(self):
-        self.note("synchronize", self)
+        self.accelerator.note("synchronize", self)
 
 
 class Event:
-    def __init__(self, note):
-        self.note = note
+    def __init__(self, accelerator):
+        self.accelerator = accelerator
 
-    def wait(self, stream):
-        self.note("wait", stream, self)
+    def query(self):
+        self.accelerator.note("query", None, self.recording)
+        return self.accelerator.is_engine_done
 
-    def synchronize(self):
-        self.note("synchronize event", None, self)
+    def __del__(self):
+        self.accelerator.note("destroy event")
 
 
 @contextmanager
@@ -102,6 +107,7 @@ def standing_in(kernel, is_on_host=lambda tensor: False):
         patch.setattr(gpu, "supports", lambda _: kernel == "triton")
         works_on_once.__wrapped__ = works_on
         patch.setattr(gpu, "works_on", works_on_once)
+        patch.setattr(devices, "_spare_events", defaultdict(list))
         devices._stream.cache_clear()
         try:
             yield accelerator

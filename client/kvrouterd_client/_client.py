@@ -134,8 +134,8 @@ class Client:
         if not self._settled_once:
             session.settled.wait(_SETTLE_S)
             self._settled_once = True
-        for group in layout.groups:
-            session.open_device(group.device)
+        for device in layout.devices:
+            session.open_device(device)
         session.add_kernels(layout.kernel_names)
         return Scope(self, self._connection, layout)
 

@@ -1,9 +1,13 @@
 """A client's threads, and its current session."""
 
+import atexit
 import logging
 import os
 import threading
+import time
+import weakref
 
+from kvrouterd_client._copy import pinning
 from kvrouterd_client._copy.plan import cpu_kernel_name
 from kvrouterd_client._deadlines import Deadlines
 from kvrouterd_client._endpoint import Endpoint
@@ -12,6 +16,9 @@ from kvrouterd_client._session import Registered, Session
 from kvrouterd_client._workers import Workers
 
 log = logging.getLogger("kvrouterd_client")
+
+_EXIT_WAIT_S = 5.0
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 class Connection:
@@ -28,6 +35,11 @@ class Connection:
         # Of failed sessions, whose last copies may still be running.
         self._earlier_threads: list[threading.Thread] = []
         self._session = self._new_session()
+        _connections.add(self)
+
+    @property
+    def uses_devices(self) -> bool:
+        return bool(self._registered.devices)
 
     @property
     def latest_session(self) -> Session:
@@ -64,3 +76,13 @@ class Connection:
         elif not failure and self._warned:
             log.warning("node %s is back", self._endpoint)
         self._warned = failure is not None
+
+
+@atexit.register
+def _end_device_calls() -> None:
+    """A thread that is still inside torch when the interpreter ends would abort the process."""
+    pinning.exiting.set()
+    deadline_s = time.monotonic() + _EXIT_WAIT_S
+    for connection in [each for each in _connections if each.uses_devices]:
+        for thread in connection.close():
+            thread.join(max(0, deadline_s - time.monotonic()))

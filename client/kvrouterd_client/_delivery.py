@@ -64,8 +64,8 @@ class Delivery:
 
     def _ask_after_engine(self) -> None:
         """The node cannot wait on the engine's stream, whose queued work may still use the slots."""
-        wait_for_engine(self._load.engine_events)
-        self._ask()
+        if wait_for_engine(self._load.engine_events, self._load.stop_flag):
+            self._ask()
 
     def _ask(self) -> None:
         load, options, leg, session = self._load, self._options, self.leg, self._load.session

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from kvrouterd_client._connection import Connection
-from kvrouterd_client._copy.devices import record_engine_events
+from kvrouterd_client._copy.devices import EngineEvents
 from kvrouterd_client._copy.job import new_stop_flag
 from kvrouterd_client._ending import Ending
 from kvrouterd_client._layout import Layout
@@ -58,7 +58,7 @@ class Operation(ABC, Generic[Outcome]):
     def start(self) -> None:
         self.session = self._connection.session()
         if self.uses_slots and self.layout.devices:
-            self.engine_events = record_engine_events(self.layout.devices)
+            self.engine_events = EngineEvents(self.layout.devices)
         self.step(self._admit)
 
     def step(self, work: Callable[..., None], *arguments: object) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvrouterd_client._arguments import check_layer
-from kvrouterd_client._copy.devices import record_engine_events
+from kvrouterd_client._copy.devices import EngineEvents
 from kvrouterd_client._copy.job import Direction, Job, Pages
 from kvrouterd_client._copy.threads import threads_for
 from kvrouterd_client._layout import Leg
@@ -170,7 +170,7 @@ class Storing(Operation[Result]):
         check_layer(layer, self.layout.layer_count)
         for deposit in self._deposits:
             if deposit.awaits_bands(bands := deposit.leg.group.bands_ended_by(layer)):
-                self.engine_events = record_engine_events(self.layout.devices)
+                self.engine_events = EngineEvents(self.layout.devices)
                 self.step(deposit.bands_ready, bands)
 
     def _begin(self) -> None:

@@ -138,7 +138,9 @@ async def _check_client_kernels(node_address: Address) -> list[Finding]:
         Finding(
             "kernel",
             "warn" if kernel in SLOW_KERNEL_FIXES else "ok",
-            f"{len(process_ids)} client(s) copy with {kernel}: process {name_processes(process_ids)}",
+            f"{len(process_ids)} client(s) of another release do not name their kernel"
+            if kernel == "unknown"
+            else f"{len(process_ids)} client(s) copy with {kernel}: process {name_processes(process_ids)}",
             SLOW_KERNEL_FIXES.get(kernel, ""),
         )
         for kernel, process_ids in clients_by_kernel(node).items()

@@ -100,12 +100,14 @@ class Transport:
         """UCX reads the segment sizes from the environment for each worker. Extra workers get short ones."""
         is_long = self.has_long_segments and name in ("sender", "receiver")
         unset = [variable for variable in _SEGMENT_VARIABLES if variable not in os.environ]
-        os.environ.update(dict.fromkeys(unset, _LONG_SEGMENT if is_long else _SHORT_SEGMENT))
+        for variable in unset:
+            os.putenv(variable, _LONG_SEGMENT if is_long else _SHORT_SEGMENT)
         try:
             return self._start_worker()
         finally:
+            # Overwritten and not removed, since other threads may be reading the environment.
             for variable in unset:
-                del os.environ[variable]
+                os.putenv(variable, _SHORT_SEGMENT)
 
     def _fresh(self, direction: str) -> Worker:
         """A closed link may leave a connection or messages behind, which go only with the worker."""

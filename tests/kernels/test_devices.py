@@ -1,7 +1,10 @@
 """A real client and node, with tensors on a device: streams, events, pinning and the count of calls."""
 
-import ctypes
+import gc
 import json
+import os
+import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -12,7 +15,7 @@ import torch
 from kvrouterd.cli import bench_tensors
 from kvrouterd.pools.pools import open_pools
 from kvrouterd_client import Client, Group
-from kvrouterd_client._copy import cuda, pinning, reference, torch_copies
+from kvrouterd_client._copy import cuda, devices, pinning, reference, torch_copies
 from tests.standin import REAL_GPU, counting, standing_in
 from tests.support import MIB, command, eventually, flip_bit, new_hashes, restart, summary
 
@@ -67,10 +70,10 @@ def test_each_direction_has_a_stream_and_each_transfer_an_event(accelerator, con
     for engine in engines:
         engine.round_trip()
         assert engine.cache.lookup(engine.hashes).pages == 2
-    recorded, waits = accelerator.named("record"), accelerator.named("wait")
+    recorded, waits = accelerator.named("record"), accelerator.named("query")
     assert [call.event for call in recorded] == [call.event for call in waits] and len(waits) == 4
-    store_stream, load_stream = waits[0].stream, waits[1].stream
-    assert [call.stream for call in waits] == [store_stream, load_stream] * 2
+    store_stream, load_stream, *again = (call.stream for call in accelerator.named("set stream"))
+    assert again == [store_stream, load_stream]
     assert len(accelerator.streams) == 2 and store_stream is not load_stream
     # All that the engine's thread and stream ever see is the recording of an event.
     engines_own = [
@@ -87,8 +90,69 @@ def test_a_layerwise_store_waits_for_the_event_of_each_band(accelerator, connect
     for layer in range(2):
         store.layer_ready(layer)
         event = accelerator.named("record")[-1].event
-        eventually(lambda event=event: any(call.event is event for call in accelerator.named("wait")))
+        eventually(lambda event=event: any(call.event is event for call in accelerator.named("query")))
     assert summary(store) == (2, "ok") and len(accelerator.named("record")) == 3
+
+
+def test_events_are_used_again_and_never_destroyed(connect, fleet):
+    with standing_in("torch") as accelerator:
+        engine = Engine(client := connect(fleet.a))
+        engine.round_trip()
+        for _ in range(10):
+            engine.load()
+            gc.collect()
+        assert (
+            not accelerator.named("destroy event") and 1 <= len(devices._spare_events[engine.kv.device]) <= 4
+        )
+        client.close()
+
+
+def test_a_deadline_and_a_cancel_end_the_wait_for_the_engines_work(accelerator, connect, fleet):
+    (engine := Engine(connect(fleet.a))).store()
+    untouched, accelerator.is_engine_done = engine.kv.clone(), False
+    assert summary(engine.cache.load(engine.hashes, [2, 3], timeout=0.2)) == (0, "timeout")
+    store = engine.cache.store(new_hashes(2), [0, 1], timeout=600)
+    event = accelerator.named("record")[-1].event
+    eventually(lambda: accelerator.named("query")[-1].event is event)
+    store.cancel()
+    assert summary(store) == (0, "cancelled") and torch.equal(engine.kv, untouched)
+
+
+UNCLOSED = """
+import sys, torch
+from kvrouterd_client import Client
+from kvrouterd_client._copy import cuda
+from tests.kernels.test_devices import Engine, standing_in
+
+(stand_in := standing_in("torch")).__enter__()
+cuda.unpin = lambda _: [torch.ones(1000).sum() for _ in range(10_000)]  # It gives up the GIL too.
+(engine := Engine(Client(sys.argv[1]))).wait_pinned()
+engine.round_trip()
+"""
+
+
+def test_an_engine_that_never_closes_its_client_exits_cleanly(fleet):
+    assert subprocess.run([sys.executable, "-c", UNCLOSED, fleet.a.address]).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_a_load_of_940_mb_costs_under_500_calls(cluster, layerwise):
+    """No program runs, so the pages go unchecked."""
+    router = cluster.router()
+    a, b = (cluster.node(1000 * MIB, router, "--no-checksums") for _ in "ab")
+    cluster.wait_ready()
+    layers = [tuple(torch.empty(512, 16, 8, 128, dtype=torch.bfloat16) for _ in "kv") for _ in range(28)]
+    with standing_in("triton") as accelerator, Client(a.address) as near, Client(b.address) as far:
+        here, there = (each.register(model="m", page_tokens=16, layers=layers) for each in (near, far))
+        hashes = new_hashes(512)
+        with counting(accelerator, runs_programs=False):
+            assert summary(here.store(hashes, range(512), 60)) == (512, "ok")
+        eventually(lambda: there.lookup(hashes).pages == 512)
+        for cache in (here, there):
+            with counting(accelerator, runs_programs=False) as counts:
+                assert summary(cache.load(hashes, range(512), 60, False, layerwise)) == (512, "ok")
+            assert 0 < counts.total() < 500
 
 
 def test_every_thread_chooses_the_device_before_it_uses_it(accelerator, connect, cluster):
@@ -251,23 +315,36 @@ def test_bench_names_a_bad_device(device, cause):
     assert done.exit_code and cause in done.output
 
 
-@pytest.mark.parametrize("device", [pytest.param("last", marks=REAL_GPU)])
-def test_on_a_gpu_triton_runs_beside_a_graph_capture_and_leaves_other_gpus_alone(connect, fleet, device):
-    torch.cuda.set_device(index := torch.cuda.device_count() - 1)
+ON_THE_LAST_GPU = """
+import ctypes, sys, torch
+from kvrouterd_client import Client
+from kvrouterd_client._copy import cuda
+from tests.kernels.test_devices import Engine
 
-    def has_context():
-        flags, is_active = ctypes.c_uint(), ctypes.c_int()
-        cuda._call("cuDevicePrimaryCtxGetState", 0, ctypes.byref(flags), ctypes.byref(is_active))
-        return is_active.value
-
-    counter = torch.zeros(1, device=f"cuda:{index}")
-    had_context, graph = has_context(), torch.cuda.CUDAGraph()
-    engine = Engine(connect(fleet.a), 28, 512, counter.device)
+torch.cuda.set_device(torch.cuda.device_count() - 1)
+counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+with Client(sys.argv[1]) as client:
+    engine = Engine(client, 28, 512, counter.device)
     with torch.cuda.graph(graph):
         counter += 1
         engine.wait_pinned()
     graph.replay()
     engine.round_trip()
-    assert counter.item() == 1 and has_context() == had_context
-    assert fleet.a.metric("kvrouterd_client_kernels", kernel="triton") >= 1
-    torch.cuda.set_device(0)
+    for _ in range(1000):  # Enough for garbage to be collected on the client's threads.
+        engine.load()
+flags, is_active = ctypes.c_uint(), ctypes.c_int()
+cuda._call("cuDevicePrimaryCtxGetState", 0, ctypes.byref(flags), ctypes.byref(is_active))
+print(int(counter), *engine.cache._layout.kernel_names, is_active.value)
+"""
+
+
+@pytest.mark.parametrize("gpus", [pytest.param(count, marks=REAL_GPU) for count in (1, 2)])
+def test_triton_runs_beside_a_graph_capture_and_leaves_other_gpus_alone(fleet, gpus):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip("there is only one GPU")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:gpus]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", ON_THE_LAST_GPU, fleet.a.address], env=environment
+    )
+    assert printed.split() == [b"1", b"triton", b"1" if gpus == 1 else b"0"]

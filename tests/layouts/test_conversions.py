@@ -88,8 +88,8 @@ def test_main_kv_goes_to_the_host_and_the_indexers_to_the_device(
         assert (kv[0] == kv[1]).all(dim=(0, 2, 3)).tolist() == [True, True, False, True, True]
     assert sum(staging.nbytes for staging in staged) == indexer[:, :, :4].nbytes
     if accelerator:
-        on_streams = [call.what for call in accelerator.calls if call.stream]
-        assert on_streams[:3] == ["record", "set stream", "wait"] and on_streams[-1] == "synchronize"
+        on_streams = [call.what for call in accelerator.calls if call.stream or call.event]
+        assert on_streams[:3] == ["record", "query", "set stream"] and on_streams[-1] == "synchronize"
 
 
 def shard_of(whole, rank, ranks):

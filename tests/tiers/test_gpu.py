@@ -190,7 +190,7 @@ def test_without_ucx_copies_follow_the_engines_stream(device, tmp_path, memory):
         if device != "cpu":
             torch.cuda._sleep(100_000_000)
         kv[:, :3].normal_()
-        events = devices.record_engine_events(layout.devices)
+        events = devices.EngineEvents(layout.devices)
         with ThreadPoolExecutor(1) as thread:
             for direction, slots in ((Direction.STORE, [2, 0, 1]), (Direction.LOAD, [7, 5, 6])):
                 job = Job(direction, range(len(spec.band_bytes)), engine_events=events)

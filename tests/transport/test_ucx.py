@@ -1,4 +1,5 @@
 import asyncio
+import ctypes
 import os
 import subprocess
 import sys
@@ -112,10 +113,11 @@ def test_ucxxs_defaults_for_rails_and_staging_are_replaced(monkeypatch, ports, r
 
 @pytest.mark.parametrize("chosen", [None, "64K"])
 def test_only_a_reader_that_takes_long_segments_is_sent_them(monkeypatch, chosen):
-    sizes, start = {}, worker.Worker.__init__
+    sizes, start, getenv = {}, worker.Worker.__init__, ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
 
     def noting_start(self, *arguments):
-        sizes[self] = {os.environ[f"UCX_TCP_{side}_SEG_SIZE"] for side in ("TX", "RX")}
+        sizes[self] = {getenv(f"UCX_TCP_{side}_SEG_SIZE".encode()).decode() for side in ("TX", "RX")}
         start(self, *arguments)
 
     monkeypatch.setattr(worker.Worker, "__init__", noting_start)

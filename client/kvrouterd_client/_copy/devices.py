@@ -5,13 +5,44 @@ and direction, and an operation has an event of its own.
 """
 
 import sys
+import threading
+import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from kvrouterd_client._copy import cuda
-from kvrouterd_client._copy.job import Direction, Job
+from kvrouterd_client._copy.job import Direction
+from kvrouterd_client._wire import Bytes
+
+_FIRST_POLL_S, _LAST_POLL_S = 50e-6, 1e-3
+
+# Destroying an event makes a context on GPU 0 if the thread has chosen no device, and garbage is
+# collected on any thread. So events are used again, and never destroyed.
+_all_events: list[Any] = []
+_spare_events: defaultdict[Any, list[Any]] = defaultdict(list)
+_of_thread = threading.local()
+
+
+class EngineEvents(dict[Any, Any]):
+    """For each device, an event after the work that the calling thread has queued. It does not block."""
+
+    def __init__(self, devices: Collection[Any]) -> None:
+        self._spares = _spare_events
+        for device in devices:
+            try:
+                spare = self._spares[device].pop()
+            except IndexError:
+                spare = None
+            self[device] = sys.modules["torch"].accelerator.current_stream(device).record_event(spare)
+            if spare is None:
+                _all_events.append(self[device])
+
+    def __del__(self) -> None:
+        for device, event in self.items():
+            self._spares[device].append(event)
 
 
 def check_torch() -> None:
@@ -20,18 +51,17 @@ def check_torch() -> None:
         raise ValueError(f"tensors on an accelerator need torch 2.7 or newer, not {torch.__version__}")
 
 
-def record_engine_events(devices: Collection[Any]) -> dict[Any, Any]:
-    """Marks the work that the calling thread has queued. It does not block."""
-    return {
-        device: sys.modules["torch"].accelerator.current_stream(device).record_event() for device in devices
-    }
-
-
-def wait_for_engine(events: Mapping[Any, Any]) -> None:
-    """Blocks one of the client's threads."""
+def wait_for_engine(events: Mapping[Any, Any], stop: Bytes) -> bool:
+    """Returns False if `stop` was set first. It polls, since a queued copy cannot be cancelled."""
+    poll_s = _FIRST_POLL_S
     for device, event in events.items():
         bind_thread(device)
-        event.synchronize()
+        while not event.query():
+            if stop[0]:
+                return False
+            time.sleep(poll_s)
+            poll_s = min(2 * poll_s, _LAST_POLL_S)
+    return True
 
 
 def bind_thread(device: Any) -> None:
@@ -40,21 +70,20 @@ def bind_thread(device: Any) -> None:
     A thread starts on device 0. Going back to that one would make a context on it, in every rank.
     """
     sys.modules["torch"].accelerator.set_device_index(device.index)
-    if cuda.is_nvidia(device):
+    if cuda.is_nvidia(device) and getattr(_of_thread, "device", None) != device:
         cuda.bind_thread(device)
+        _of_thread.device = device
 
 
 @contextmanager
-def copying(devices: Collection[Any], job: Job) -> Iterator[None]:
-    """Runs torch's calls on the job's streams, after the engine's work. They are complete when it ends."""
+def copying(devices: Collection[Any], direction: Direction) -> Iterator[None]:
+    """Runs torch's calls on the direction's streams. They are complete when it ends."""
     torch = sys.modules["torch"]
     streams = []
     for device in devices:
         bind_thread(device)
-        streams.append(stream := _stream(device, job.direction))
+        streams.append(stream := _stream(device, direction))
         torch.accelerator.set_stream(stream)
-        if device in job.engine_events:
-            job.engine_events[device].wait(stream)
     try:
         # Tensors that the engine made in inference mode can be written only in it, and it is per thread.
         with torch.inference_mode():

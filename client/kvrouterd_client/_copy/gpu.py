@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -60,7 +61,7 @@ class TritonKernel:
         is_staged = isinstance(pages.memory, np.ndarray) and not pages.is_pinned
         step_pages = max(1, (_STAGED_STEP_BYTES if is_staged else _STEP_BYTES) // row_bytes)
         digests = [np.empty((0, len(job.bands)), np.uint64)]
-        with devices.copying([self._device], job):
+        with devices.copying([self._device], job.direction):
             for start in range(0, len(pages.offsets), step_pages):
                 if job.stop[0]:
                     break
@@ -140,7 +141,8 @@ class TritonKernel:
 
 
 def supports(device: Any) -> bool:
-    return cuda.is_nvidia(device)
+    """Triton's interpreter would follow the GPU's addresses on the host."""
+    return cuda.is_nvidia(device) and os.environ.get("TRITON_INTERPRET", "0") in ("", "0")
 
 
 @cache
@@ -172,7 +174,7 @@ def _self_test(device: Any) -> None:
         sent = np.random.default_rng(0).integers(0, 256, (2, row_bytes), np.uint8)
         returned = np.zeros_like(sent)
         offsets, slots = np.array([0, row_bytes]), np.array([1, 0])
-        with devices.copying([device], load):
+        with devices.copying([device], Direction.LOAD):
             tensor = torch.zeros(sent.shape, dtype=torch.uint8, device=device)
         kernel = TritonKernel([(tensor,)], (0, row_bytes), device)
         for job, memory in ((load, sent), (store, returned)):

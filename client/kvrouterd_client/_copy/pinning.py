@@ -13,6 +13,8 @@ log = logging.getLogger("kvrouterd_client")
 
 # The driver holds up the process's other CUDA calls while it pins one slice.
 SLICE_BYTES = 64 << 20
+# Set when the process is ending, which unpins everything at once.
+exiting = threading.Event()
 
 
 def slice_edges(memory: Bytes) -> list[int]:
@@ -59,4 +61,5 @@ class PinnedPool:
         finally:
             self.memory = None
             for each in pinned:
-                cuda.unpin(each)
+                if not exiting.is_set():
+                    cuda.unpin(each)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvrouterd_client._copy import gpu, native
+from kvrouterd_client._copy.devices import wait_for_engine
 from kvrouterd_client._copy.job import MIN_KERNEL_BAND_BYTES, Job, Kernel, Pages
 from kvrouterd_client._copy.reference import ReferenceKernel
 from kvrouterd_client._group import GroupLayout
@@ -49,7 +50,9 @@ class CopyPlan:
         self.kernel_name = self._kernel.name
 
     def run(self, job: Job, pages_by_pool: Iterable[Pages]) -> Digests:
-        """As `Kernel.run`, for pages that may lie in several pools."""
+        """As `Kernel.run`, once the engine's work is done, for pages that may lie in several pools."""
+        if job.engine_events and not wait_for_engine(job.engine_events, job.stop):
+            return np.empty((0, len(job.bands)), np.uint64)
         digests = []
         for pages in pages_by_pool:
             digests.append(self._run_in_pool(job, pages))

@@ -63,7 +63,7 @@ class ReferenceKernel:
         digests = np.empty((count, len(job.bands)), np.uint64)
         threads = min(job.threads, _MAX_THREADS, count)
         if self._devices:
-            with devices.copying(self._devices, job):
+            with devices.copying(self._devices, job.direction):
                 return digests[: self._run_steps(job, pages, digests)]
         if threads < 2:
             return digests[: self._run_steps(job, pages, digests)]
