@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GENERATED := client/kvrouterd_client/_proto
+GENERATED := client/kvrouterd_client/_protocol/generated
 GENERATOR := .tools/protoc/bin/python
-KERNEL := client/kvrouterd_client/_copy/_kernel.abi3.so
+KERNEL := client/kvrouterd_client/_protocol/_kernel.abi3.so
 KERNEL_SOURCES := $(wildcard client/kernel/*.c client/kernel/*.h) client/kernel/build.py
 # The versions that the tests use, so that `make test` after `make demo` replaces nothing.
 DEMO_PINS := $(shell grep -oE '"(torch==|transformers~=)[^"]+"' pyproject.toml)
@@ -94,6 +94,7 @@ lint: install .tools/protoc/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/buf lint proto
 	$(BIN)/buf breaking proto --against proto/baseline.binpb
 	scripts/generate_proto.sh $(GENERATOR) .tools/generated

@@ -12,10 +12,12 @@ import numpy as np
 from support import MIB, medians, new_hashes, nodes, numpy_path, run, seconds
 
 from kvrouterd.cli.cluster import wait_until
-from kvrouterd_client import Client, Group, _pool
+from kvrouterd_client import Client, Group
 from kvrouterd_client._copy.job import Direction, Job, Pages
-from kvrouterd_client._copy.native import INSTRUCTION_SETS, NativeKernel
-from kvrouterd_client._layout import Layout
+from kvrouterd_client._copy.native import NativeKernel
+from kvrouterd_client._layout.layout import Layout
+from kvrouterd_client._protocol import pool_file
+from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 
 
 def tensor(*shape, past_line_bytes=0):
@@ -49,11 +51,11 @@ SHAPES = {
 def new_pool(size_bytes):
     """Mapped as a node's is."""
     with open(os.memfd_create("pool"), "r+b") as file:
-        file.truncate(_pool.HEADER_BYTES + size_bytes)
-        memory = _pool.map_file(file.fileno())
+        file.truncate(pool_file.HEADER_BYTES + size_bytes)
+        memory = pool_file.map_file(file.fileno())
     memory.fill(1)
-    _pool.use_huge_pages(memory)
-    return _pool.split(memory)[1]
+    pool_file.use_huge_pages(memory)
+    return pool_file.split(memory)[1]
 
 
 def one_thread():

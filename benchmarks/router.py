@@ -20,11 +20,11 @@ import redis
 import uvloop
 
 from kvrouterd.cli.cluster import Cluster
-from kvrouterd.node.journal import REPORT_PAGES
+from kvrouterd.node.routing.journal import REPORT_PAGES
 from kvrouterd_client import Client, RouterClient
-from kvrouterd_client._identity import Shard, ShelfSpec
-from kvrouterd_client._proto import common_pb2, router_pb2
-from kvrouterd_client._wire import GRPC_OPTIONS, PROTOCOL_VERSION, join_hashes, pack
+from kvrouterd_client._protocol.generated import common_pb2, router_pb2
+from kvrouterd_client._protocol.identity import Shard, ShelfSpec
+from kvrouterd_client._protocol.wire import GRPC_OPTIONS, PROTOCOL_VERSION, join_hashes, pack
 
 SPEC = ShelfSpec({"model": "bench", "tenant": "", "domain": "target"}, Shard(), (1,))
 ROOT_PAGES = 16

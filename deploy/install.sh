@@ -22,5 +22,5 @@ fi
 [[ -d $prefix/conda-meta ]] && action=install || action=create
 micromamba "$action" --quiet --yes --always-copy --prefix "$prefix" --override-channels --channel conda-forge "${packages[@]}"
 "$prefix/bin/python" -m pip install --quiet --no-cache-dir --root-user-action=ignore "${requirements[@]}"
-"$prefix/bin/python" -c 'import kvrouterd_client._copy._kernel' 2>/dev/null ||
+"$prefix/bin/python" -c 'import kvrouterd_client._protocol._kernel' 2>/dev/null ||
   echo "The native kernel was not built, so copies will use numpy. It needs cc." >&2

@@ -9,8 +9,8 @@ trap 'rm -rf "$scratch"' EXIT
   --grpc_python_out="$scratch" proto/kvrouterd/v1/*.proto
 rm "$scratch/kvrouterd/v1/common_pb2_grpc.py"
 # The code ships in the client, which must not import the daemon's package.
-sed -i -E "s/^from kvrouterd\.v1 import/from kvrouterd_client._proto import/;
-           s/'kvrouterd\.v1\.([a-z]+_pb2)'/'kvrouterd_client._proto.\1'/" "$scratch"/kvrouterd/v1/*
+sed -i -E "s/^from kvrouterd\.v1 import/from kvrouterd_client._protocol.generated import/;
+           s/'kvrouterd\.v1\.([a-z]+_pb2)'/'kvrouterd_client._protocol.generated.\1'/" "$scratch"/kvrouterd/v1/*
 mkdir -p "$out"
 cp "$scratch"/kvrouterd/v1/* "$out"
 echo '"""Generated from proto/ by `make proto`. Do not edit."""' > "$out/__init__.py"

@@ -6,8 +6,8 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrouterd.cli.cluster import Cluster
-from kvrouterd.settings.fields import settings_of
-from kvrouterd.settings.schema import SCHEMAS
+from kvrouterd.serving.settings.fields import settings_of
+from kvrouterd.serving.settings.schema import SCHEMAS
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- `make references` writes the rest of this page. -->\n"

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d) && trap 'rm -rf "$work"' EXIT
 cp -r client/kvrouterd_client "$work"
-kernel=$work/kvrouterd_client/_copy/_kernel.abi3.so
+kernel=$work/kvrouterd_client/_protocol/_kernel.abi3.so
 rm -f "$kernel"
 export PYTHONPATH=$work
 tests=(-m pytest --noconftest -p no:cacheprovider -W ignore::pytest.PytestConfigWarning tests/kernels/test_native.py)

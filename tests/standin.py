@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvrouterd_client import _tensors
-from kvrouterd_client._copy import cuda, devices, gpu, gpu_programs
+from kvrouterd_client._copy import devices, gpu, gpu_programs
+from kvrouterd_client._layout import tensors
+from kvrouterd_client._protocol import cuda
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 REAL_GPU = [pytest.mark.gpu, NO_GPU]
@@ -96,7 +97,7 @@ def standing_in(kernel, is_on_host=lambda tensor: False):
         return _works_on[kernel]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_tensors, "is_host_memory", is_on_host)
+        patch.setattr(tensors, "is_host_memory", is_on_host)
         patch.setattr(torch, "Stream", accelerator.new_stream)
         patch.setattr(torch.accelerator, "current_stream", accelerator.current_stream)
         patch.setattr(torch.accelerator, "set_stream", accelerator.set_stream)

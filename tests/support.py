@@ -16,9 +16,9 @@ from kvrouterd.cli.cluster import wait_until
 from kvrouterd.cli.main import cli
 from kvrouterd.transport.ucx import Transport
 from kvrouterd_client import page_hashes
-from kvrouterd_client._pool import HEADER_BYTES
-from kvrouterd_client._proto import engine_pb2, engine_pb2_grpc, router_pb2, router_pb2_grpc
-from kvrouterd_client._wire import GRPC_OPTIONS, PROTOCOL_VERSION
+from kvrouterd_client._protocol.generated import engine_pb2, engine_pb2_grpc, router_pb2, router_pb2_grpc
+from kvrouterd_client._protocol.pool_file import HEADER_BYTES
+from kvrouterd_client._protocol.wire import GRPC_OPTIONS, PROTOCOL_VERSION
 
 MIB = 1 << 20
 PAGE_BYTES = 64 << 10
@@ -122,8 +122,8 @@ def with_transport(scenario):
 class Stream:
     """One raw gRPC stream, for saying what the client never would."""
 
-    def __init__(self, target, stub, method):
-        self._channel = grpc.insecure_channel(target, options=GRPC_OPTIONS)
+    def __init__(self, target, stub, method, *options):
+        self._channel = grpc.insecure_channel(target, options=[*GRPC_OPTIONS, *options])
         self._requests = queue.SimpleQueue()
         self._call = getattr(stub(self._channel), method)(iter(self._requests.get, None), timeout=60)
         self.send = self._requests.put
@@ -149,8 +149,8 @@ def hello(incarnation, address):
 
 
 class RawSession(Stream):
-    def __init__(self, node):
-        super().__init__(node.address, engine_pb2_grpc.EngineServiceStub, "Session")
+    def __init__(self, node, *options):
+        super().__init__(node.address, engine_pb2_grpc.EngineServiceStub, "Session", *options)
         self._events = []
         self.welcome = self.ask(0, hello=engine_pb2.Hello(protocol_version=PROTOCOL_VERSION)).welcome
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent
 # Within the client's folder, and within a wheel.
-MODULE_PATH = "kvrouterd_client/_copy/_kernel.abi3.so"
+MODULE_PATH = "kvrouterd_client/_protocol/_kernel.abi3.so"
 
 
 def compile_kernel(output: Path, *flags: str) -> None:

@@ -1,16 +1,17 @@
 """The client of a kvrouterd node. The public API is the names here, `distributed` and `connectors`."""
 
-from kvrouterd_client._allocation import Allocation
-from kvrouterd_client._cache import Cache
-from kvrouterd_client._capacity import Footprint
-from kvrouterd_client._client import Client
-from kvrouterd_client._credentials import Credentials
-from kvrouterd_client._group import Group
-from kvrouterd_client._hashing import page_hashes
-from kvrouterd_client._results import ControlResult, LookupResult, Result, Status, TakeResult
-from kvrouterd_client._routing import Match, NodePrefix, Route, RouterClient
-from kvrouterd_client._transfer import Claim, Load, Store, Transfer
-from kvrouterd_client._version import __version__
+from kvrouterd_client._api.allocation import Allocation
+from kvrouterd_client._api.cache import Cache
+from kvrouterd_client._api.client import Client
+from kvrouterd_client._api.router_client import RouterClient
+from kvrouterd_client._api.transfer import Claim, Load, Store, Transfer
+from kvrouterd_client._layout.footprint import Footprint
+from kvrouterd_client._layout.group import Group
+from kvrouterd_client._protocol.credentials import Credentials
+from kvrouterd_client._protocol.hashing import page_hashes
+from kvrouterd_client._protocol.results import ControlResult, LookupResult, Result, Status, TakeResult
+from kvrouterd_client._protocol.routing import Match, NodePrefix, Route
+from kvrouterd_client._protocol.version import __version__
 
 __all__ = [
     "Allocation",

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from kvrouterd_client._arguments import check_layer
-from kvrouterd_client._cache import DEFAULT_TIMEOUT_S, Cache
-from kvrouterd_client._identity import digest
-from kvrouterd_client._results import WIRE_STATUS, Result, Status, TakeResult, status_from_wire
-from kvrouterd_client._transfer import Transfer
-from kvrouterd_client._wire import check_hashes
+from kvrouterd_client._api.cache import DEFAULT_TIMEOUT_S, Cache
+from kvrouterd_client._api.transfer import Transfer
+from kvrouterd_client._protocol.arguments import check_layer
+from kvrouterd_client._protocol.identity import digest
+from kvrouterd_client._protocol.results import WIRE_STATUS, Result, Status, TakeResult, status_from_wire
+from kvrouterd_client._protocol.wire import check_hashes
 
 __all__ = ["SplitLoad", "agree"]
 
@@ -76,15 +76,19 @@ class SplitLoad:
         timeout: float = DEFAULT_TIMEOUT_S,
         keep: bool | None = False,
     ) -> None:
-        layout, hashes = cache._layout, check_hashes(hashes)
+        layout = cache._layout
+        hashes = check_hashes(hashes)
         if not all(each.replicated and each.keeps_every_page for each in layout.groups):
             raise ValueError("a split load needs groups that are all replicated, with no window or snapshot")
         parts = (part for each in layout.groups for layer in each.layers.values() for part in layer.values())
         if any(part.on_host and min(part.raw.strides) < 0 for part in parts):
             raise ValueError("a split load cannot use arrays with negative strides")
-        self._layout, self._group, self._device = layout, group, _device(group)
+        self._layout = layout
+        self._group = group
+        self._device = _device(group)
         self._slots = cache._slots(slots, len(hashes) * layout.page_tokens, written=True)
-        self._rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+        self._rank = dist.get_rank(group)
+        ranks = dist.get_world_size(group)
         self._share_pages = -(-len(hashes) // ranks)
         self._shares = [
             range(len(hashes))[rank * self._share_pages :][: self._share_pages] for rank in range(ranks)
@@ -121,7 +125,8 @@ class SplitLoad:
             if self._load.done()
             else Status.MISS
         )
-        parts, size_bytes = [], _HEADER_BYTES
+        parts = []
+        size_bytes = _HEADER_BYTES
         for group, slots in zip(self._layout.groups, self._slots, strict=True):
             for part in group.layers.get(layer, {}).values():
                 place = slice(size_bytes, size_bytes + self._share_pages * part.page_bytes)
@@ -132,10 +137,8 @@ class SplitLoad:
         for tensor, slots, place in parts:
             _as_pages(staging[place], tensor)[:valid] = tensor[_index(slots, own[:valid])]
         for rank, received in enumerate(_all_gather(staging, self._group)):
-            share, (valid, wire_status) = (
-                self._shares[rank],
-                received[:_HEADER_BYTES].view(torch.int64).tolist(),
-            )
+            share = self._shares[rank]
+            (valid, wire_status) = received[:_HEADER_BYTES].view(torch.int64).tolist()
             if valid < len(share) and share[valid] < self._result.pages:
                 detail = f"rank {rank} could not load page {share[valid]}"
                 self._result = Result(pages=share[valid], status=status_from_wire(wire_status), detail=detail)

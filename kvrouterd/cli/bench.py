@@ -24,9 +24,9 @@ from kvrouterd.serving.address import Address
 from kvrouterd.serving.hints import write_hint
 from kvrouterd.serving.security import policy
 from kvrouterd_client import Client, Credentials, Result, page_hashes
-from kvrouterd_client._client import DEFAULT_ADDRESS
-from kvrouterd_client._proto import common_pb2, control_pb2
-from kvrouterd_client._wire import join_hashes
+from kvrouterd_client._protocol.endpoint import DEFAULT_ADDRESS
+from kvrouterd_client._protocol.generated import common_pb2, control_pb2
+from kvrouterd_client._protocol.wire import join_hashes
 
 _TIMEOUT_S = 120
 _SMALL_CALLS = 100

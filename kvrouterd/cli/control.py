@@ -13,13 +13,12 @@ import grpc
 
 from kvrouterd.cli.options import credential_options, examples, json_option
 from kvrouterd.serving.address import Address
+from kvrouterd.serving.settings import values
 from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
-from kvrouterd.settings import values
-from kvrouterd_client._client import DEFAULT_ADDRESS
-from kvrouterd_client._control import from_outcome
-from kvrouterd_client._endpoint import Endpoint
-from kvrouterd_client._proto import control_pb2, control_pb2_grpc
-from kvrouterd_client._wire import GRPC_OPTIONS, check_hashes, join_hashes, unix_target
+from kvrouterd_client._protocol.endpoint import DEFAULT_ADDRESS, Endpoint
+from kvrouterd_client._protocol.generated import control_pb2, control_pb2_grpc
+from kvrouterd_client._protocol.results import from_outcome
+from kvrouterd_client._protocol.wire import GRPC_OPTIONS, check_hashes, join_hashes, unix_target
 
 
 def _call_options(timeout: str) -> Callable[[Any], Any]:

@@ -11,9 +11,9 @@ import click
 from kvrouterd.cli.options import examples, json_option, read_settings, setting_options
 from kvrouterd.serving.logs import start_logging
 from kvrouterd.serving.security import policy
-from kvrouterd.settings.fields import settings_of
-from kvrouterd.settings.schema import SCHEMAS, DaemonSettings, NodeSettings, RouterSettings
-from kvrouterd.settings.sources import check_variables
+from kvrouterd.serving.settings.fields import settings_of
+from kvrouterd.serving.settings.schema import SCHEMAS, DaemonSettings, NodeSettings, RouterSettings
+from kvrouterd.serving.settings.sources import check_variables
 
 Settings = TypeVar("Settings", bound=DaemonSettings)
 

@@ -24,16 +24,16 @@ from kvrouterd.cli.fleet import (
 from kvrouterd.cli.machine import Finding
 from kvrouterd.cli.options import examples, json_option, setting_options
 from kvrouterd.errors import StartupError
-from kvrouterd.node import peer_link
+from kvrouterd.node.peers import protocol
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
+from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel, read
-from kvrouterd.settings.schema import NodeSettings
 from kvrouterd.transport.ucx import Transport, is_rdma
 from kvrouterd.transport.worker import is_tcp
-from kvrouterd_client._copy.native import INSTRUCTION_SETS
-from kvrouterd_client._proto import peer_pb2, peer_pb2_grpc
-from kvrouterd_client._wire import join_hashes
+from kvrouterd_client._protocol.generated import peer_pb2, peer_pb2_grpc
+from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
+from kvrouterd_client._protocol.wire import join_hashes
 
 _PEERS_AT_ONCE = 16
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
@@ -185,21 +185,21 @@ async def _check_peer(address: str, transport: Transport, require_rdma: bool) ->
         async with asyncio.timeout(2 * TIMEOUT_S), open_channel(Address.parse(address)) as channel:
             call = peer_pb2_grpc.PeerServiceStub(channel).Link()
             worker = transport.receiver
-            ours = peer_link.greeting(1, worker)
+            ours = protocol.greeting(1, worker)
             ours.takes_long_segments = transport.has_long_segments
             await call.write(peer_pb2.LinkRequest(greeting=ours))
             theirs = (await read(call)).greeting
             fix = (
                 "gRPC works, but UCX does not: check UCX_NET_DEVICES, and open UCX_TCP_PORT_RANGE both ways."
             )
-            with closing(peer_link.connect(worker, theirs)) as endpoint:
+            with closing(protocol.connect(worker, theirs)) as endpoint:
                 arrivals: asyncio.Queue[str | None] = asyncio.Queue()
                 pull = peer_pb2.Pull(
                     hashes=join_hashes([bytes(8)]), message_pages=[1], first_tag=secrets.randbits(63)
                 )
-                buffers = [peer_link.frame_buffer(1), memoryview(bytearray(1))]
+                buffers = [protocol.frame_buffer(1), memoryview(bytearray(1))]
                 endpoint.receive(buffers, pull.first_tag, arrivals.put_nowait)
-                endpoint.send([peer_link.frame(pull)], theirs.pull_tag, lambda _: None)
+                endpoint.send([protocol.frame(pull)], theirs.pull_tag, lambda _: None)
                 if cause := await arrivals.get():
                     raise StreamError(cause)
                 chosen = endpoint.transports

@@ -10,8 +10,8 @@ from google.protobuf.message import Message
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
 from kvrouterd.transport.worker import is_tcp
-from kvrouterd_client._identity import difference, digest
-from kvrouterd_client._proto import router_pb2, router_pb2_grpc, status_pb2, status_pb2_grpc
+from kvrouterd_client._protocol.generated import router_pb2, router_pb2_grpc, status_pb2, status_pb2_grpc
+from kvrouterd_client._protocol.identity import difference, digest
 
 # As `status --json` prints it.
 Report = dict[str, Any]

@@ -9,8 +9,8 @@ import click
 
 from kvrouterd.cli.options import config_option, configured_value, examples, json_option
 from kvrouterd.serving.address import Address
-from kvrouterd.settings.schema import SCHEMAS
-from kvrouterd.settings.values import duration_s
+from kvrouterd.serving.settings.schema import SCHEMAS
+from kvrouterd.serving.settings.values import duration_s
 
 _TIMEOUT_S = 3.0
 _RETRY_S = 0.1

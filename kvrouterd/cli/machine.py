@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from kvrouterd.settings.schema import NodeSettings
-from kvrouterd.settings.values import rounded_size
+from kvrouterd.serving.settings.schema import NodeSettings
+from kvrouterd.serving.settings.values import rounded_size
 from kvrouterd.transport.rdma import rdma_ports
 from kvrouterd.transport.ucx import Transport, is_rdma
 

@@ -10,11 +10,11 @@ import click
 
 from kvrouterd.cli.options import examples
 from kvrouterd.errors import SettingsError, StartupError
-from kvrouterd.router.scoring import Weights
-from kvrouterd.settings import values
-from kvrouterd.settings.fields import settings_of, suggestion
-from kvrouterd.settings.schema import RouterSettings
-from kvrouterd_client._version import __version__
+from kvrouterd.serving.settings import values
+from kvrouterd.serving.settings.fields import settings_of, suggestion
+from kvrouterd.serving.settings.schema import RouterSettings
+from kvrouterd.serving.weights import Weights
+from kvrouterd_client._protocol.version import __version__
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

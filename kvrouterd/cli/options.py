@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from kvrouterd.serving.security import policy
-from kvrouterd.settings.fields import settings_of
-from kvrouterd.settings.schema import CredentialSettings
-from kvrouterd.settings.sources import CONFIG_VARIABLE, Schema, load, load_one
-from kvrouterd.settings.values import SWITCH
+from kvrouterd.serving.settings.fields import settings_of
+from kvrouterd.serving.settings.schema import CredentialSettings
+from kvrouterd.serving.settings.sources import CONFIG_VARIABLE, Schema, load, load_one
+from kvrouterd.serving.settings.values import SWITCH
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 config_option = click.option(

@@ -12,7 +12,7 @@ from rich.table import Table
 
 from kvrouterd.replay.fleet import Fleet
 from kvrouterd.replay.trace import Request, TraceError, read_trace
-from kvrouterd.router.scoring import Weights
+from kvrouterd.serving.weights import Weights
 
 
 def run_replay(

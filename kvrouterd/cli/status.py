@@ -16,7 +16,7 @@ from kvrouterd.cli.fleet import Report, clients_by_kernel, conclude, live_nodes,
 from kvrouterd.cli.options import configured_value, credential_options, examples, json_option
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
-from kvrouterd.settings.values import duration_s, rounded_size
+from kvrouterd.serving.settings.values import duration_s, rounded_size
 
 
 @click.command(

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvrouterd_client._proto import engine_pb2
-from kvrouterd_client._proto.status_pb2 import GetStatusResponse
+from kvrouterd_client._protocol.generated import engine_pb2
+from kvrouterd_client._protocol.generated.status_pb2 import GetStatusResponse
 
 # A client's own words never become a label, so that it cannot add series without limit.
 _KNOWN = ("avx512", "avx2", "neon", "portable", "numpy", "triton", "torch")
@@ -14,6 +14,8 @@ _UNKNOWN = "unknown"
 
 
 class ClientKernels(Collector):
+    """Keeps each session's report, for the status and a metric."""
+
     def __init__(self) -> None:
         self.by_session: dict[object, GetStatusResponse.Client] = {}
 

@@ -5,34 +5,50 @@ import secrets
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import replace
+from functools import partial
 
-from kvrouterd.node.allocations import Allocations
-from kvrouterd.node.context import NodeContext
-from kvrouterd.node.control import ControlService
-from kvrouterd.node.engine_events import EngineCache, EngineEventSettings
-from kvrouterd.node.fetcher import Fetcher
-from kvrouterd.node.fleet import Fleet
-from kvrouterd.node.inventory import Inventory
-from kvrouterd.node.locator import Locator
-from kvrouterd.node.recovery import recover
-from kvrouterd.node.routers import Routers
-from kvrouterd.node.services import Services
-from kvrouterd.node.session import EngineService
-from kvrouterd.node.signals import signal_server
-from kvrouterd.node.source import PeerService
+from kvrouterd.node.control.fleet import Fleet
+from kvrouterd.node.control.service import ControlService
+from kvrouterd.node.engine.commands import Commands
+from kvrouterd.node.engine.handoff import Handoffs
+from kvrouterd.node.engine.lookup import Lookups
+from kvrouterd.node.engine.session import EngineService
+from kvrouterd.node.engine.signals import signal_server
+from kvrouterd.node.load.driver import Loads
+from kvrouterd.node.load.finder import OwnerFinder
+from kvrouterd.node.memory.allocations import Allocations
+from kvrouterd.node.memory.memory import Memory
+from kvrouterd.node.memory.metrics import MemoryCollector
+from kvrouterd.node.memory.recovery import recover
+from kvrouterd.node.metrics import NodeMetrics
+from kvrouterd.node.peers.links import Links
+from kvrouterd.node.peers.owner import PeerService
+from kvrouterd.node.peers.pulls import PullPlanner
+from kvrouterd.node.peers.reader import LinkToOwner
+from kvrouterd.node.routing.engine_events import EngineCache, EngineEventSettings
+from kvrouterd.node.routing.inventory import Inventory
+from kvrouterd.node.routing.journal import Journals
+from kvrouterd.node.routing.locator import Locator
+from kvrouterd.node.routing.routers import Routers
 from kvrouterd.node.status import StatusService
 from kvrouterd.pools.pools import open_pools
 from kvrouterd.serving.daemon import background_tasks, spawn
 from kvrouterd.serving.servers import grpc_server, http_server
-from kvrouterd.settings.schema import NodeSettings
+from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.transport.ucx import Transport
-from kvrouterd_client._proto import router_pb2
-from kvrouterd_client._proto.control_pb2_grpc import (
+from kvrouterd_client._protocol.generated import router_pb2
+from kvrouterd_client._protocol.generated.control_pb2_grpc import (
     add_ControlServiceServicer_to_server as add_control_service,
 )
-from kvrouterd_client._proto.engine_pb2_grpc import add_EngineServiceServicer_to_server as add_engine_service
-from kvrouterd_client._proto.peer_pb2_grpc import add_PeerServiceServicer_to_server as add_peer_service
-from kvrouterd_client._proto.status_pb2_grpc import add_StatusServiceServicer_to_server as add_status_service
+from kvrouterd_client._protocol.generated.engine_pb2_grpc import (
+    add_EngineServiceServicer_to_server as add_engine_service,
+)
+from kvrouterd_client._protocol.generated.peer_pb2_grpc import (
+    add_PeerServiceServicer_to_server as add_peer_service,
+)
+from kvrouterd_client._protocol.generated.status_pb2_grpc import (
+    add_StatusServiceServicer_to_server as add_status_service,
+)
 
 log = logging.getLogger(__name__)
 
@@ -58,13 +74,20 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             transport.require_rdma()
         if settings.needs_cuda:
             transport.require_cuda()
-        for memory in (pools.host.pages, *(device.memory for device in pools.devices)):
-            transport.register(memory)
+        for pool in (pools.host.pages, *(device.memory for device in pools.devices)):
+            transport.register(pool)
         await stack.enter_async_context(background_tasks())
-        node = NodeContext(incarnation, pools, transport, settings.eviction, settings.quota_bytes)
-        allocations = Allocations(node)
-        recover(node, allocations, settings.verify_checksums)
-        routers, engine = Routers(settings.routers), None
+
+        metrics = NodeMetrics()
+        journals = Journals()
+        memory = Memory(pools, settings.eviction, settings.quota_bytes, journals.record)
+        metrics.registry.register(MemoryCollector(memory))
+        allocations = Allocations(memory, incarnation)
+        metrics.allocated_bytes.set_function(allocations.size_bytes)
+        recover(memory, metrics, allocations, settings.verify_checksums)
+
+        routers = Routers(settings.routers)
+        engine = None
         identity = router_pb2.Node(
             incarnation=incarnation,
             address=str(settings.advertise),
@@ -77,16 +100,25 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             events = EngineEventSettings(
                 settings.engine_events, settings.engine_events_bind, settings.engine, settings.engine_model
             )
-            engine = stack.enter_context(closing(EngineCache(node, events)))
-        fetcher = Fetcher(node, settings.span_gaps)
-        node.metrics.watch_peers(fetcher.transports)
-        inventory = Inventory(node, identity, engine)
-        status = StatusService(node, identity.address, fetcher, routers, inventory)
-        locator = Locator(routers, identity, node.metrics)
+            engine = stack.enter_context(closing(EngineCache(journals, metrics, events)))
+        inventory = Inventory(memory, journals, metrics, identity, engine)
+        locator = Locator(routers, identity, metrics)
+
+        links = Links(partial(LinkToOwner, transport, metrics, incarnation), transport.pace)
+        metrics.watch_peers(lambda: (link.transports or "" for link in links.live()))
+        planner = PullPlanner(pools, transport.pace, settings.span_gaps)
+        loads = Loads(memory, links, planner, OwnerFinder(memory, locator, links), metrics)
+
+        lookups = Lookups(memory, locator, metrics)
+        open_commands = partial(
+            Commands, memory, allocations, loads, lookups, Handoffs(locator, links), journals, metrics
+        )
         signals = stack.enter_context(signal_server(settings.state_dir))
-        services = Services(node, fetcher, locator, allocations)
-        engines = EngineService(services, signals, settings.verify_checksums)
-        control = ControlService(services, Fleet(node, routers, locator, identity.address))
+        engines = EngineService(
+            open_commands, incarnation, pools, metrics, signals, settings.verify_checksums
+        )
+        control = ControlService(memory, loads, locator, Fleet(memory, routers, locator, identity.address))
+        status = StatusService(metrics, memory.shelves, identity.address, links, routers, inventory)
         if settings.client_listen:
             remote = {add_engine_service: replace(engines, streams_only=True), add_control_service: control}
             await stack.enter_async_context(grpc_server(settings.client_listen, remote))
@@ -94,13 +126,13 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             grpc_server(
                 settings.listen,
                 {
-                    add_peer_service: PeerService(node),
+                    add_peer_service: PeerService(memory, transport, metrics, incarnation),
                     add_control_service: control,
                     add_status_service: status,
                 },
             ),
             grpc_server(settings.socket, {add_engine_service: engines, add_control_service: control}),
-            http_server(settings.http, node.metrics.registry),
+            http_server(settings.http, metrics.registry),
         ):
             await stack.enter_async_context(part)
         spawn(routers.follow(inventory.report_to))

@@ -8,45 +8,22 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvrouterd.node.client_kernels import ClientKernels
-from kvrouterd.node.holds import Holds
-from kvrouterd.node.pins import Pins
-from kvrouterd.pools.disk import DiskPool
 from kvrouterd.serving import hints
 from kvrouterd.serving.daemon import new_registry
 from kvrouterd.serving.tallies import Durations, counts
-from kvrouterd.store.budgets import Region
-from kvrouterd.store.shelf import Shelf
-from kvrouterd.store.store import Store
-from kvrouterd_client._proto import common_pb2
-from kvrouterd_client._wire import DOMAINS
+from kvrouterd_client._protocol.generated import common_pb2
 
 _OPERATIONS = ("store", "lookup", "load", "source_write")
 _OUTCOMES: dict[int, str] = {
     status: name.removeprefix("STATUS_").lower() for name, status in common_pb2.Status.items() if status
 }
-_TIERS = {common_pb2.TIER_GPU: "gpu", common_pb2.TIER_HOST: "host", common_pb2.TIER_DISK: "disk"}
-_POOL_METRICS: list[
-    tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, Callable[[Region], int]]
-] = [
-    (GaugeMetricFamily, "pool_capacity_bytes", "The pool's size.", lambda pool: pool.capacity_bytes),
-    (
-        GaugeMetricFamily,
-        "pool_used_bytes",
-        "Pool space in use.",
-        lambda pool: pool.capacity_bytes - pool.free_bytes,
-    ),
-    (GaugeMetricFamily, "pool_pages", "Pages held and announced.", lambda pool: pool.kept_pages),
-    (CounterMetricFamily, "evicted_pages", "Pages dropped to make room.", lambda pool: pool.evicted_pages),
-    (CounterMetricFamily, "spilled_pages", "Pages moved to the tier below.", lambda pool: pool.spilled_pages),
-]
 
 
 class NodeMetrics:
-    def __init__(
-        self, store: Store, holds: Holds, pins: Pins, shelves: Mapping[bytes, Shelf], disk: DiskPool | None
-    ) -> None:
+    """The counters and gauges that the node's parts update."""
+
+    def __init__(self) -> None:
         self.registry = new_registry("node")
-        self.registry.register(_StoreCollector(store, holds, pins, shelves, disk))
         self._operations = counts(
             self.registry,
             "kvrouterd_operations",
@@ -125,60 +102,9 @@ class NodeMetrics:
         return counts(self.registry, name, meaning, [label], values)
 
 
-class _StoreCollector(Collector):
-    def __init__(
-        self, store: Store, holds: Holds, pins: Pins, shelves: Mapping[bytes, Shelf], disk: DiskPool | None
-    ) -> None:
-        self._store, self._holds, self._pins, self._shelves, self._disk = store, holds, pins, shelves, disk
-
-    def collect(self) -> Iterator[Metric]:
-        store = self._store
-        claimed_pages = store.in_transfer(slice(None))
-        yield GaugeMetricFamily("kvrouterd_claimed_pages", "Pages in use by a transfer.", claimed_pages)
-        yield GaugeMetricFamily("kvrouterd_offered_pages", "Pages held for handoffs.", self._holds.pages)
-        yield _labelled(
-            CounterMetricFamily, "offers", "Offers that have ended.", "outcome", self._holds.ended
-        )
-        domain_bytes = dict.fromkeys(DOMAINS, 0)
-        for shelf in self._shelves.values():
-            if (domain := shelf.spec.identity.get("domain")) in domain_bytes:
-                domain_bytes[domain] += len(shelf.row_by_hash) * shelf.page_bytes
-        yield _labelled(
-            GaugeMetricFamily, "domain_bytes", "Pool space of each domain.", "domain", domain_bytes
-        )
-        yield GaugeMetricFamily(
-            "kvrouterd_pinned_pages", "Pages that an operator has pinned.", len(self._pins)
-        )
-        disk = self._disk
-        yield CounterMetricFamily(
-            "kvrouterd_disk_errors", "Failed reads and writes of the disk pool.", disk.errors if disk else 0
-        )
-        yield GaugeMetricFamily(
-            "kvrouterd_disk_degraded",
-            "1 while the disk pool takes no pages, after an error.",
-            bool(disk and not disk.is_writable),
-        )
-        for name, meaning, values in (
-            (
-                "quota_bytes",
-                "The quota of each `tenant`.",
-                {name: quota.limit_bytes for name, quota in store.quotas.items()},
-            ),
-            (
-                "quota_used_bytes",
-                "The part of its quota that each `tenant` uses.",
-                {name: quota.used_bytes for name, quota in store.quotas.items()},
-            ),
-        ):
-            yield _labelled(GaugeMetricFamily, name, meaning, "tenant", values)
-        for family, name, meaning, measure in _POOL_METRICS:
-            by_tier = dict.fromkeys(_TIERS.values(), 0)
-            for region in store.regions:
-                by_tier[_TIERS[region.tier]] += measure(region)
-            yield _labelled(family, name, meaning, "tier", by_tier)
-
-
 class _PeerCollector(Collector):
+    """Reports the links to owners."""
+
     def __init__(self, transports: Callable[[], Iterable[str]]) -> None:
         self._transports = transports
 
@@ -186,7 +112,7 @@ class _PeerCollector(Collector):
         transports = list(self._transports())
         yield GaugeMetricFamily("kvrouterd_peers", "Owners that this node has a link to.", len(transports))
         links = {transport: transports.count(transport) for transport in transports}
-        yield _labelled(
+        yield labelled(
             GaugeMetricFamily,
             "peer_transports",
             "Links to owners, by a `transport` label such as tcp/eth0.",
@@ -195,7 +121,7 @@ class _PeerCollector(Collector):
         )
 
 
-def _labelled(
+def labelled(
     family: type[GaugeMetricFamily | CounterMetricFamily],
     name: str,
     meaning: str,

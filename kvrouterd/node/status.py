@@ -7,37 +7,50 @@ from typing import Any
 
 from prometheus_client import Gauge
 
-from kvrouterd.node.context import NodeContext
-from kvrouterd.node.fetcher import Fetcher
-from kvrouterd.node.inventory import Inventory
-from kvrouterd.node.routers import Routers
+from kvrouterd.node.memory.shelves import Shelves
+from kvrouterd.node.metrics import NodeMetrics
+from kvrouterd.node.peers.links import Links
+from kvrouterd.node.routing.inventory import Inventory
+from kvrouterd.node.routing.routers import Routers
 from kvrouterd.transport.rdma import rdma_ports
-from kvrouterd_client._proto.status_pb2 import GetStatusResponse
-from kvrouterd_client._version import __version__
+from kvrouterd_client._protocol.generated.status_pb2 import GetStatusResponse
+from kvrouterd_client._protocol.version import __version__
 
 _MAX_NAMESPACES = 256
 
 
 class StatusService:
+    """The gRPC service behind `kvrouterd status`."""
+
     def __init__(
-        self, node: NodeContext, address: str, fetcher: Fetcher, routers: Routers, inventory: Inventory
+        self,
+        metrics: NodeMetrics,
+        shelves: Shelves,
+        address: str,
+        links: Links,
+        routers: Routers,
+        inventory: Inventory,
     ) -> None:
-        self._node, self._address, self._fetcher = node, address, fetcher
-        self._routers, self._inventory = routers, inventory
+        self._metrics = metrics
+        self._shelves = shelves
+        self._address = address
+        self._links = links
+        self._routers = routers
+        self._inventory = inventory
         self._started_s = time.monotonic()
         Gauge(
             "kvrouterd_rdma_ports",
             "The machine's active RDMA ports, at the node's start.",
-            registry=node.metrics.registry,
+            registry=metrics.registry,
         ).set(list(rdma_ports().values()).count("ACTIVE"))
         Gauge(
             "kvrouterd_inventory_lag_seconds",
             "How long the least informed router has been missing news of this node.",
-            registry=node.metrics.registry,
+            registry=metrics.registry,
         ).set_function(lambda: max((each.lag_seconds for each in self._router_states()), default=0))
 
     async def GetStatus(self, *_: Any) -> GetStatusResponse:
-        samples = [sample for family in self._node.metrics.registry.collect() for sample in family.samples]
+        samples = [sample for family in self._metrics.registry.collect() for sample in family.samples]
 
         def by(label: str, name: str, **only: str) -> Counter[str]:
             totals: Counter[str] = Counter()
@@ -55,7 +68,7 @@ class StatusService:
             uptime_seconds=time.monotonic() - self._started_s,
             rdma_ports=by("", "rdma_ports").total(),
             clients=by("", "clients").total(),
-            client_kernels=self._node.metrics.client_kernels.by_session.values(),
+            client_kernels=self._metrics.client_kernels.by_session.values(),
             pools=[
                 GetStatusResponse.Pool(
                     tier=tier,
@@ -70,7 +83,7 @@ class StatusService:
             namespaces=self._namespaces(),
             peers=[
                 GetStatusResponse.Peer(address=link.address, transport=link.transports)
-                for link in self._fetcher.live_links()
+                for link in self._links.live()
             ],
             routers=self._router_states(),
             lookup_pages=by("outcome", "lookup_pages_total"),
@@ -84,7 +97,7 @@ class StatusService:
     def _namespaces(self) -> list[GetStatusResponse.Namespace]:
         pages: Counter[bytes] = Counter()
         identities = {}
-        for shelf in self._node.shelves.values():
+        for shelf in self._shelves.by_id.values():
             pages[shelf.spec.namespace] += len(shelf.row_by_hash)
             identities[shelf.spec.namespace] = shelf.spec.identity
         return [

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from kvrouterd.errors import StartupError
-from kvrouterd_client import _pool
-from kvrouterd_client._copy import cuda
-from kvrouterd_client._proto import engine_pb2
-from kvrouterd_client._wire import Bytes
+from kvrouterd_client._protocol import cuda, pool_file
+from kvrouterd_client._protocol.generated import engine_pb2
+from kvrouterd_client._protocol.wire import Bytes
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ class DevicePool:
                 path.unlink(missing_ok=True)
                 with path.open("w+b") as file:
                     os.posix_fallocate(file.fileno(), 0, size_bytes)
-                    self.memory = torch.from_numpy(_pool.map_file(file.fileno()))
+                    self.memory = torch.from_numpy(pool_file.map_file(file.fileno()))
         except (RuntimeError, OSError) as error:
             cause = str(error).partition("\n")[0]
             raise StartupError(f"--gpu-pool {name}: cannot take {size_bytes} bytes: {cause}") from None

@@ -12,7 +12,7 @@ from pathlib import Path
 from kvrouterd.errors import StartupError
 from kvrouterd.pools.folders import open_pool_file
 from kvrouterd.pools.ledger import RECORD_BYTES, Ledger, delete_ledger
-from kvrouterd_client._wire import Bytes
+from kvrouterd_client._protocol.wire import Bytes
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from kvrouterd.errors import StartupError
 from kvrouterd.pools.folders import has_format, open_pool_file
-from kvrouterd_client import _pool
-from kvrouterd_client._wire import Bytes
+from kvrouterd_client._protocol import pool_file
+from kvrouterd_client._protocol.wire import Bytes
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +23,15 @@ FILE_NAME = "host.pool"
 class HostPool:
     def __init__(self, path: Path, memory: Bytes, incarnation: int) -> None:
         self.path = path
-        self.locks = _pool.PoolLocks(path)
+        self.locks = pool_file.PoolLocks(path)
         self.locks.lock(0, 1)
-        header, self.pages = _pool.split(memory)
-        self._generations = header[_pool.GENERATIONS_WORD :]
+        header, self.pages = pool_file.split(memory)
+        self._generations = header[pool_file.GENERATIONS_WORD :]
         # Every claim of an earlier run ends here.
         self._generations += np.uint64(1)
         self.id = int(header[3]) or 1 + secrets.randbits(63)
-        header[:4] = [_pool.MAGIC, _pool.FORMAT_VERSION, incarnation, self.id]
-        _pool.populate(self.pages)
+        header[:4] = [pool_file.MAGIC, pool_file.FORMAT_VERSION, incarnation, self.id]
+        pool_file.populate(self.pages)
 
     def generation(self, index: int) -> int:
         return int(self._generations[index])
@@ -50,7 +50,7 @@ def open_host_pool(
     state_dir: Path, size_bytes: int, incarnation: int, start_empty: bool
 ) -> Iterator[HostPool]:
     """Takes over the file of an earlier run where it can. The caller must have locked the folder."""
-    path, needed_bytes = state_dir.absolute() / FILE_NAME, _pool.HEADER_BYTES + size_bytes
+    path, needed_bytes = state_dir.absolute() / FILE_NAME, pool_file.HEADER_BYTES + size_bytes
     try:
         # Replaced, never cut short or wiped, since a client of the earlier run may have it mapped.
         if is_new := start_empty or not _can_reuse(path, needed_bytes):
@@ -72,12 +72,12 @@ def _can_reuse(path: Path, needed_bytes: int) -> bool:
     if not path.exists():
         return False
     with path.open("rb") as file:
-        if not has_format(path, file.read(16), _pool.MAGIC, _pool.FORMAT_VERSION):
+        if not has_format(path, file.read(16), pool_file.MAGIC, pool_file.FORMAT_VERSION):
             return False
     if (old_bytes := path.stat().st_size) != needed_bytes:
         log.warning(
             "the host pool was %d bytes and is now %d, so it %s",
-            *(old_bytes - _pool.HEADER_BYTES, needed_bytes - _pool.HEADER_BYTES),
+            *(old_bytes - pool_file.HEADER_BYTES, needed_bytes - pool_file.HEADER_BYTES),
             "keeps its pages" if old_bytes < needed_bytes else "starts empty",
         )
     return old_bytes <= needed_bytes
@@ -96,10 +96,10 @@ def _allocate(descriptor: int, needed_bytes: int, state_dir: Path) -> Bytes:
         raise refusal
     try:
         os.ftruncate(descriptor, needed_bytes)
-        memory = _pool.map_file(descriptor)
-        for offset in range(file.st_size, needed_bytes, _pool.HUGE_PAGE_BYTES):
+        memory = pool_file.map_file(descriptor)
+        for offset in range(file.st_size, needed_bytes, pool_file.HUGE_PAGE_BYTES):
             os.pwrite(descriptor, b"\0", offset)
-        if not _pool.use_huge_pages(memory):
+        if not pool_file.use_huge_pages(memory):
             log.debug("the host pool is not all on huge pages, so clients map it more slowly")
         os.posix_fallocate(descriptor, 0, needed_bytes)
     except OSError as error:

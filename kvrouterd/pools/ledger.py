@@ -21,9 +21,16 @@ import numpy as np
 
 from kvrouterd.pools.folders import has_format
 from kvrouterd.store.table import PageTable
-from kvrouterd_client._identity import Shard, ShelfSpec
-from kvrouterd_client._proto import common_pb2
-from kvrouterd_client._wire import MAX_HASH_BYTES, MIN_HASH_BYTES, POOL_SHIFT, Digests, Integers, runs
+from kvrouterd_client._protocol.generated import common_pb2
+from kvrouterd_client._protocol.identity import Shard, ShelfSpec
+from kvrouterd_client._protocol.wire import (
+    MAX_HASH_BYTES,
+    MIN_HASH_BYTES,
+    POOL_SHIFT,
+    Digests,
+    Integers,
+    runs,
+)
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from kvrouterd.pools.folders import exclusive
 from kvrouterd.pools.host import FILE_NAME, HostPool, open_host_pool
 from kvrouterd.pools.ledger import Ledger, delete_ledger
 from kvrouterd.store.store import MAX_PAGES
-from kvrouterd_client._copy import cuda
-from kvrouterd_client._copy.rows import rows_in
-from kvrouterd_client._wire import POOL_SHIFT, Integers
+from kvrouterd_client._protocol import cuda
+from kvrouterd_client._protocol.rows import rows_in
+from kvrouterd_client._protocol.wire import POOL_SHIFT, Integers
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Pools:
         if disk:
             self.ledgers[1 + len(devices)] = disk.ledger
         self._memories = [host.pages, *(device.memory for device in devices)]
-        self._threads = ThreadPoolExecutor(_COPY_THREADS, "kvrouterd-copy")
+        self.threads = ThreadPoolExecutor(_COPY_THREADS, "kvrouterd-copy")
         self._ledger_failed = False
 
     def view(self, offset: int, size_bytes: int) -> Any:
@@ -65,7 +65,7 @@ class Pools:
     async def copy_on_thread(self, targets: Integers, sources: Integers, size_bytes: int) -> bool:
         """Returns whether it worked. Cancel it only when the node stops: the thread would go on writing."""
         on_disk = self._is_on_disk(int(max(targets.max(), sources.max())))
-        threads = self.disk.threads if self.disk and on_disk else self._threads
+        threads = self.disk.threads if self.disk and on_disk else self.threads
         try:
             await asyncio.get_running_loop().run_in_executor(threads, self.copy, targets, sources, size_bytes)
         except OSError:
@@ -76,7 +76,7 @@ class Pools:
         return True
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self.threads.shutdown(cancel_futures=True)
         self.ledgers[0].close()
 
     def _is_on_disk(self, offset: int) -> bool:

@@ -8,14 +8,15 @@ import numpy as np
 from kvrouterd.replay.trace import Request
 from kvrouterd.router.index import Index, by_holder, leading_ones
 from kvrouterd.router.roster import Member
-from kvrouterd.router.scoring import Scorer, Weights
+from kvrouterd.router.scoring import Scorer
+from kvrouterd.serving.weights import Weights
 from kvrouterd.store.budgets import Region
 from kvrouterd.store.policy import POLICIES, Lru
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.store import Store
-from kvrouterd_client._identity import Shard, ShelfSpec
-from kvrouterd_client._proto import router_pb2
-from kvrouterd_client._wire import Integers, leading_true
+from kvrouterd_client._protocol.generated import router_pb2
+from kvrouterd_client._protocol.identity import Shard, ShelfSpec
+from kvrouterd_client._protocol.wire import Integers, leading_true
 
 _SPEC = ShelfSpec({"model": "replay"}, Shard(), (1,))
 

@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from kvrouterd_client._wire import check_hashes
+from kvrouterd_client._protocol.wire import check_hashes
 
 
 class Request(NamedTuple):

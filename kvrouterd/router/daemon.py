@@ -10,8 +10,10 @@ from kvrouterd.router.queries import Queries
 from kvrouterd.router.service import RouterService
 from kvrouterd.serving.daemon import background_tasks, new_registry, spawn
 from kvrouterd.serving.servers import grpc_server, http_server
-from kvrouterd.settings.schema import RouterSettings
-from kvrouterd_client._proto.router_pb2_grpc import add_RouterServiceServicer_to_server as add_router_service
+from kvrouterd.serving.settings.schema import RouterSettings
+from kvrouterd_client._protocol.generated.router_pb2_grpc import (
+    add_RouterServiceServicer_to_server as add_router_service,
+)
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Protocol
 from kvrouterd.router.index import Index, Matches
 from kvrouterd.router.roster import Member, Roster, StaleInventoryError
 from kvrouterd.serving.daemon import spawn
-from kvrouterd_client._proto import router_pb2
-from kvrouterd_client._wire import Digests, unpack_digests
+from kvrouterd_client._protocol.generated import router_pb2
+from kvrouterd_client._protocol.wire import Digests, unpack_digests
 
 # Applied between two turns of the event loop, so that a snapshot does not hold up queries.
 SLICE_KEYS = 1024

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Set
 
 from kvrouterd.router.index import Matches
 from kvrouterd.router.roster import Cohort, Kind, Member, Roster
-from kvrouterd_client._proto import common_pb2
+from kvrouterd_client._protocol.generated import common_pb2
 
 # One node's pages of a prompt, as bits: in its engine, in any of its pools, in its memory, and on its GPUs.
 Held = tuple[int, int, int, int]

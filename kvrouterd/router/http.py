@@ -8,8 +8,8 @@ from aiohttp import web
 
 from kvrouterd.router.directory import DirectoryUnavailableError
 from kvrouterd.router.queries import Queries
-from kvrouterd_client._proto import router_pb2
-from kvrouterd_client._routing import Match, Route, prompt_message
+from kvrouterd_client._protocol.generated import router_pb2
+from kvrouterd_client._protocol.routing import Match, Route, prompt_message
 
 _FIELDS = ("model", "hashes", "tenant", "candidates")
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from kvrouterd.router.table import Table, Values
-from kvrouterd_client._wire import Digests
+from kvrouterd_client._protocol.wire import Digests
 
 # A query's pages by who holds them: bit i is set if exactly those holders have page i. No set is empty.
 Matches = dict[frozenset[int], int]

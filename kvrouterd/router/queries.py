@@ -12,11 +12,18 @@ from kvrouterd.router.directory import Directory
 from kvrouterd.router.holdings import Held, Holdings, holdings_of
 from kvrouterd.router.index import Matches, by_holder, leading_ones, page_runs, set_bits
 from kvrouterd.router.roster import Holder, Member, Roster
-from kvrouterd.router.scoring import Choice, Scorer, Weights
+from kvrouterd.router.scoring import Choice, Scorer
 from kvrouterd.serving.hints import write_hint
-from kvrouterd_client._identity import EVENT_HASH_FIELD, EVENT_HASH_PARTS, family_of, padded, router_keys
-from kvrouterd_client._proto import common_pb2, router_pb2
-from kvrouterd_client._wire import (
+from kvrouterd.serving.weights import Weights
+from kvrouterd_client._protocol.generated import common_pb2, router_pb2
+from kvrouterd_client._protocol.identity import (
+    EVENT_HASH_FIELD,
+    EVENT_HASH_PARTS,
+    family_of,
+    padded,
+    router_keys,
+)
+from kvrouterd_client._protocol.wire import (
     MAX_IDENTITY_BYTES,
     MAX_REQUEST_PAGES,
     count_hashes,

@@ -29,9 +29,9 @@ from kvrouterd.router.directory import DirectoryUnavailableError, note_report
 from kvrouterd.router.index import Matches
 from kvrouterd.router.roster import Member, Roster, StaleInventoryError
 from kvrouterd.serving.daemon import spawn
-from kvrouterd_client._identity import Shard, digest
-from kvrouterd_client._proto import router_pb2
-from kvrouterd_client._wire import Digests, pack, unpack_digests
+from kvrouterd_client._protocol.generated import router_pb2
+from kvrouterd_client._protocol.identity import Shard, digest
+from kvrouterd_client._protocol.wire import Digests, pack, unpack_digests
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from kvrouterd.serving.address import Address
-from kvrouterd_client._identity import Shard, check_identity, digest, family_of
-from kvrouterd_client._proto import common_pb2, router_pb2
-from kvrouterd_client._wire import MAX_NODE_SHARDS
+from kvrouterd_client._protocol.generated import common_pb2, router_pb2
+from kvrouterd_client._protocol.identity import Shard, check_identity, digest, family_of
+from kvrouterd_client._protocol.wire import MAX_NODE_SHARDS
 
 _TIERS = {common_pb2.TIER_HOST, common_pb2.TIER_ENGINE, common_pb2.TIER_GPU, common_pb2.TIER_DISK}
 MAX_HOLDERS_PER_NODE = len(_TIERS) * MAX_NODE_SHARDS

@@ -1,27 +1,13 @@
 """Which node should serve a request, and where it should fetch the rest. No I/O and no clock."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvrouterd.router.holdings import NOTHING, Held
 from kvrouterd.router.index import leading_ones
 from kvrouterd.router.roster import Member
 from kvrouterd.serving.locality import distance
-
-
-@dataclass(frozen=True)
-class Weights:
-    engine: float = 1.5
-    """The worth of a page in the engine's own cache."""
-    host: float = 1.0
-    """The worth of a page that is only in the node's memory."""
-    load: float = 2.0
-    """The cost of each request that a node is busy with."""
-    distance: float = 4.0
-    """In choosing a source: how many requests of load each step from host to zone to beyond is worth."""
-    disk: float = 0.5
-    """The worth of a page that is only on the node's disk."""
+from kvrouterd.serving.weights import Weights
 
 
 class Choice(NamedTuple):

@@ -17,7 +17,7 @@ from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import ROUTER_RETRY_S, StreamError, check_version, messages, read
 from kvrouterd.serving.tallies import Durations
-from kvrouterd_client._proto import router_pb2
+from kvrouterd_client._protocol.generated import router_pb2
 
 log = logging.getLogger(__name__)
 

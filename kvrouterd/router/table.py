@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrouterd_client._wire import Digests, Integers
+from kvrouterd_client._protocol.wire import Digests, Integers
 
 Values = NDArray[np.uint32]
 

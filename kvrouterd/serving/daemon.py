@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, disabl
 
 from kvrouterd.serving import systemd
 from kvrouterd.serving.security import refused_calls
-from kvrouterd_client._version import __version__
+from kvrouterd_client._protocol.version import __version__
 
 log = logging.getLogger(__name__)
 

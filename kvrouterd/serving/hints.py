@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvrouterd.serving.address import Address
-from kvrouterd_client._wire import MAX_HINT_BYTES, Flags
+from kvrouterd_client._protocol.wire import MAX_HINT_BYTES, Flags
 
 OUTCOMES = ("followed", "stale", "malformed")
 

@@ -1,6 +1,6 @@
 """How far apart two nodes are, by their labels."""
 
-from kvrouterd_client._proto import router_pb2
+from kvrouterd_client._protocol.generated import router_pb2
 
 
 def distance(one: router_pb2.Node, other: router_pb2.Node) -> int:

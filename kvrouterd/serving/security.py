@@ -12,10 +12,16 @@ import grpc
 from prometheus_client import Counter
 
 from kvrouterd.serving.address import Address
-from kvrouterd_client._credentials import VERSION_HEADER, Certificates, Credentials, certificates, tokens
-from kvrouterd_client._proto import proof_pb2, proof_pb2_grpc
-from kvrouterd_client._version import __version__
-from kvrouterd_client._wire import PROTOCOL_VERSION
+from kvrouterd_client._protocol.credentials import (
+    VERSION_HEADER,
+    Certificates,
+    Credentials,
+    certificates,
+    tokens,
+)
+from kvrouterd_client._protocol.generated import proof_pb2, proof_pb2_grpc
+from kvrouterd_client._protocol.version import __version__
+from kvrouterd_client._protocol.wire import PROTOCOL_VERSION
 
 TOKEN_REFUSAL = "the token is missing or wrong: check --token-file at both ends"
 _OPEN_SERVICES = ("/grpc.health.v1.Health/", "/kvrouterd.v1.ProofService/")

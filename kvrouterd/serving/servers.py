@@ -21,8 +21,8 @@ from kvrouterd.serving import security
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.streams import STREAM_ERRORS, describe
-from kvrouterd_client._proto.proof_pb2_grpc import add_ProofServiceServicer_to_server
-from kvrouterd_client._wire import MAX_MESSAGE_BYTES, unix_target
+from kvrouterd_client._protocol.generated.proof_pb2_grpc import add_ProofServiceServicer_to_server
+from kvrouterd_client._protocol.wire import MAX_MESSAGE_BYTES, unix_target
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import grpc
 
 from kvrouterd.serving import security
 from kvrouterd.serving.address import Address
-from kvrouterd_client._credentials import call_metadata, new_channel
-from kvrouterd_client._wire import GRPC_OPTIONS, PROTOCOL_VERSION
+from kvrouterd_client._protocol.credentials import call_metadata, new_channel
+from kvrouterd_client._protocol.wire import GRPC_OPTIONS, PROTOCOL_VERSION
 
 Item = TypeVar("Item")
 

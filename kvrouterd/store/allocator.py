@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from sortedcontainers import SortedList
 
-from kvrouterd_client._wire import Integers
+from kvrouterd_client._protocol.wire import Integers
 
 
 class Allocator:

@@ -8,7 +8,7 @@ import numpy as np
 from kvrouterd.store.budgets import Quota, Region
 from kvrouterd.store.shelf import Shelf
 from kvrouterd.store.table import PageTable, State
-from kvrouterd_client._wire import POOL_SHIFT
+from kvrouterd_client._protocol.wire import POOL_SHIFT
 
 
 def audit(

@@ -3,8 +3,8 @@
 from kvrouterd.store.allocator import Allocator
 from kvrouterd.store.eviction import EvictionOrder
 from kvrouterd.store.table import PageTable
-from kvrouterd_client._proto import common_pb2
-from kvrouterd_client._wire import POOL_SHIFT
+from kvrouterd_client._protocol.generated import common_pb2
+from kvrouterd_client._protocol.wire import POOL_SHIFT
 
 
 class Region:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kvrouterd.store.table import PageTable, State
-from kvrouterd_client._wire import Flags, Integers
+from kvrouterd_client._protocol.wire import Flags, Integers
 
 
 class EvictionOrder:

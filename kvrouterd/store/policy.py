@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvrouterd.store.table import PageTable
-from kvrouterd_client._wire import MAX_REQUEST_PAGES, Digests, Integers
+from kvrouterd_client._protocol.wire import MAX_REQUEST_PAGES, Digests, Integers
 
 _REMEMBERED_PAGES = 1 << 19
 

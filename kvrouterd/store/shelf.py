@@ -5,8 +5,8 @@ from itertools import repeat
 
 import numpy as np
 
-from kvrouterd_client._identity import ShelfSpec
-from kvrouterd_client._wire import Integers
+from kvrouterd_client._protocol.identity import ShelfSpec
+from kvrouterd_client._protocol.wire import Integers
 
 ABSENT = -1
 

@@ -11,8 +11,8 @@ from kvrouterd.store.eviction import EvictionOrder
 from kvrouterd.store.policy import History, Lru
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.table import PageTable, State, divide
-from kvrouterd_client._proto import common_pb2
-from kvrouterd_client._wire import POOL_SHIFT, Digests, Integers, runs
+from kvrouterd_client._protocol.generated import common_pb2
+from kvrouterd_client._protocol.wire import POOL_SHIFT, Digests, Integers, runs
 
 # Bounds the bookkeeping when pages are tiny.
 MAX_PAGES = 1 << 23

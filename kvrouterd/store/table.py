@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrouterd_client._wire import MAX_BANDS, Integers
+from kvrouterd_client._protocol.wire import MAX_BANDS, Integers
 
 NO_ROWS = np.zeros(0, np.int64)
 

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_digest
 
 from kvrouterd.transport import native
 from kvrouterd.transport.sockets import cut_sockets
-from kvrouterd_client._wire import Bytes
+from kvrouterd_client._protocol.wire import Bytes
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,10 @@ _DIGEST_BYTES = 8
 # A retired worker outlasts its links by this long, since a link that is being set up may have its address.
 _RETIREMENT_S = 2.5
 _HURRY_S = 0.5
+# Every link has a standing receive, and UCXX can only be asked about each in turn. Past this many, they are
+# looked at less often than at every progress, so that idle links take a tenth of a busy loop's time at most.
+_FEW_STANDING = 32
+_STANDING_PAUSE_S = 10e-6
 
 Buffer: TypeAlias = Bytes | memoryview
 # Called once UCX has finished with every buffer of a batch, with the first error, if any.
@@ -83,6 +87,9 @@ class Worker:
         address = bytes(self._worker.address)
         self.address = address + xxh3_64_digest(address)
         self._batches: list[_Batch] = []
+        self._standing: list[_Batch] = []
+        self._pause: asyncio.TimerHandle | None = None
+        self._skipped_standing = False
         self.loop = asyncio.get_running_loop()
         self._scheduled: asyncio.Handle | None = None
         self.loop.add_reader(self._worker.epoll_file_descriptor, self._progress)
@@ -112,8 +119,8 @@ class Worker:
         finally:
             self.schedule()
 
-    def track(self, batch: _Batch) -> None:
-        self._batches.append(batch)
+    def track(self, batch: _Batch, is_standing: bool = False) -> None:
+        (self._standing if is_standing else self._batches).append(batch)
         self.schedule()
 
     def close_endpoint(self, endpoint: "Endpoint", inner: Any) -> None:
@@ -140,7 +147,7 @@ class Worker:
             self.loop.call_later(_RETIREMENT_S, self._destroy)
 
     def _destroy(self) -> None:
-        if self._batches:
+        if self._batches or self._standing:
             self.retire()
         elif not self._endpoints and not self.is_destroyed:
             self._worker.cancel_inflight_requests()
@@ -157,8 +164,8 @@ class Worker:
     def close(self) -> None:
         if not self.is_destroyed:
             self.loop.remove_reader(self._worker.epoll_file_descriptor)
-        if self._scheduled:
-            self._scheduled.cancel()
+        for handle in filter(None, (self._scheduled, self._pause)):
+            handle.cancel()
 
     def _run_scheduled(self) -> None:
         self._scheduled = None
@@ -169,19 +176,34 @@ class Worker:
         for _ in range(0 if self._worker is None else self.pace.progress_steps):
             if not (is_busy := self._worker.progress_once()):
                 break
-        for batch in [each for each in self._batches if each.endpoint.advance(each)]:
-            self._batches.remove(batch)
+        self._complete(self._batches)
+        self._skipped_standing = self._pause is not None
+        if not self._pause:
+            self._complete(self._standing)
+            if len(self._standing) > _FEW_STANDING:
+                self._pause = self.loop.call_later(len(self._standing) * _STANDING_PAUSE_S, self._end_pause)
+        # Sleeping on the descriptor is safe only once the worker is armed.
+        if is_busy or not (self._scheduled or self._worker is None or self._worker.arm()):
+            self.schedule()
+        if self._closing:
+            for endpoint in self._closing.keys() - {
+                batch.endpoint for batch in (*self._batches, *self._standing)
+            }:
+                native.forget_cancelled(self._closing.pop(endpoint))
+
+    def _end_pause(self) -> None:
+        self._pause = None
+        if self._skipped_standing:
+            self.schedule()
+
+    def _complete(self, batches: list[_Batch]) -> None:
+        for batch in [each for each in batches if each.endpoint.advance(each)]:
+            batches.remove(batch)
             try:
                 batch.on_done(batch.error)
             except Exception:  # Other links share this worker.
                 log.exception("a transfer's completion failed")
                 batch.endpoint.close()
-        # Sleeping on the descriptor is safe only once the worker is armed.
-        if is_busy or not (self._scheduled or self._worker is None or self._worker.arm()):
-            self.schedule()
-        if self._closing:
-            for endpoint in self._closing.keys() - {batch.endpoint for batch in self._batches}:
-                native.forget_cancelled(self._closing.pop(endpoint))
 
 
 class Endpoint:
@@ -200,9 +222,12 @@ class Endpoint:
         self._send_more()
         self._worker.track(batch)
 
-    def receive(self, buffers: Sequence[Buffer], first_tag: int, on_done: Completion) -> None:
+    def receive(
+        self, buffers: Sequence[Buffer], first_tag: int, on_done: Completion, is_standing: bool = False
+    ) -> None:
+        """A standing receive is one that may wait for as long as the link is idle."""
         self._post(batch := _Batch(self, buffers, first_tag, on_done, False, True))
-        self._worker.track(batch)
+        self._worker.track(batch, is_standing)
 
     def close(self) -> None:
         """Ends every message in flight. Their completions still say when the buffers are free."""

@@ -10,8 +10,8 @@ from pathlib import Path
 import grpc
 
 from kvrouterd.cli.cluster import start_child
-from kvrouterd_client._proto import peer_pb2, peer_pb2_grpc, router_pb2, router_pb2_grpc
-from kvrouterd_client._wire import join_hashes, pack
+from kvrouterd_client._protocol.generated import peer_pb2, peer_pb2_grpc, router_pb2, router_pb2_grpc
+from kvrouterd_client._protocol.wire import join_hashes, pack
 from tests.faults.network import HostedDaemon
 
 POOL, DISK = "40MiB", "32MiB"

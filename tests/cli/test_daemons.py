@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from kvrouterd.cli.cluster import free_address
-from kvrouterd.settings.values import size_bytes
+from kvrouterd.serving.settings.values import size_bytes
 from tests.support import MIB, Engine, summary
 
 

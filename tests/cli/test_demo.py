@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kvrouterd.cli.demo import report
-from kvrouterd_client._copy.native import INSTRUCTION_SETS
+from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 from tests.support import eventually
 
 DEMO = [sys.executable, "-m", "kvrouterd", "demo"]

@@ -8,9 +8,9 @@ from click.testing import CliRunner
 
 from kvrouterd.cli.main import cli
 from kvrouterd.errors import SettingsError
-from kvrouterd.settings.fields import keyed, setting
-from kvrouterd.settings.sources import load
-from kvrouterd.settings.values import NAME, SIZE
+from kvrouterd.serving.settings.fields import keyed, setting
+from kvrouterd.serving.settings.sources import load
+from kvrouterd.serving.settings.values import NAME, SIZE
 from scripts.generate_references import pages
 from tests.support import MIB
 

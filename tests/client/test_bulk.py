@@ -9,7 +9,7 @@ import pytest
 
 from kvrouterd_client import Client
 from kvrouterd_client._copy.native import NativeKernel
-from kvrouterd_client._signals import Signals
+from kvrouterd_client._session.signals import Signals
 from tests.support import MIB, Engine, eventually, flip_bit, kill, new_hashes, summary
 
 

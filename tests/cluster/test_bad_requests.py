@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrouterd.node.peer_link import frame
-from kvrouterd_client._proto import (
+from kvrouterd.node.peers.protocol import frame
+from kvrouterd_client._protocol.generated import (
     common_pb2,
     engine_pb2,
     engine_pb2_grpc,
@@ -17,7 +17,7 @@ from kvrouterd_client._proto import (
     router_pb2,
     router_pb2_grpc,
 )
-from kvrouterd_client._wire import PROTOCOL_VERSION, join_hashes
+from kvrouterd_client._protocol.wire import PROTOCOL_VERSION, join_hashes
 from tests.support import (
     Engine,
     RawSession,

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from kvrouterd_client._proto import common_pb2, engine_pb2
-from kvrouterd_client._wire import join_hashes
+from kvrouterd_client._protocol.generated import common_pb2, engine_pb2
+from kvrouterd_client._protocol.wire import join_hashes
 from tests.support import PAGE_BYTES, Engine, RawSession, claimed, eventually, new_hashes, summary
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from kvrouterd_client._copy.plan import CopyPlan
-from kvrouterd_client._mapping import MappedPools
-from kvrouterd_client._proto import common_pb2, engine_pb2, router_pb2
-from kvrouterd_client._wire import join_hashes, pack, unpack_integers
+from kvrouterd_client._protocol.generated import common_pb2, engine_pb2, router_pb2
+from kvrouterd_client._protocol.wire import join_hashes, pack, unpack_integers
+from kvrouterd_client._session.mapping import MappedPools
 from tests.support import (
     MIB,
     Engine,

@@ -5,24 +5,21 @@ from types import SimpleNamespace
 import pytest
 
 from kvrouterd.cli.cluster import Cluster
-from kvrouterd.node import pieces
+from kvrouterd.node.load import piece_sizes
 from kvrouterd_client import Client
 from tests.support import MIB, Engine, claimed, eventually, summary
 
 
-def sizes_mib(monkeypatch, load_mib, pool_mib=4096, loads=1, mib_per_s=1000, limit_bytes=None):
-    monkeypatch.setattr(pieces, "time", clock := SimpleNamespace(now_s=0, monotonic=lambda: clock.now_s))
-    node = SimpleNamespace(
-        store=SimpleNamespace(host=SimpleNamespace(capacity_bytes=pool_mib * MIB)),
-        window_bytes=min(96, pool_mib // 4) * MIB,
-        loads=[SimpleNamespace(is_over=number >= loads) for number in range(3)],
+def sizes_mib(load_mib, pool_mib=4096, loads=1, mib_per_s=1000, limit_bytes=None):
+    memory = SimpleNamespace(
+        host=SimpleNamespace(capacity_bytes=pool_mib * MIB), window_bytes=min(96, pool_mib // 4) * MIB
     )
-    sizes, found = pieces.PieceSizes(node, load_mib * MIB, limit_bytes), []
+    sizes, found, elapsed_s = piece_sizes.PieceSizes(memory, load_mib * MIB, limit_bytes), [], 0
     for _ in range(6):
-        found.append(sizes.next_bytes // MIB)
+        found.append(sizes.next_bytes(elapsed_s, is_alone=loads == 1) // MIB)
         sizes.grow()
         sizes.arrived_bytes += found[-1] * MIB
-        clock.now_s += found[-1] / mib_per_s
+        elapsed_s += found[-1] / mib_per_s
     return found
 
 
@@ -37,8 +34,8 @@ def sizes_mib(monkeypatch, load_mib, pool_mib=4096, loads=1, mib_per_s=1000, lim
         ({"load_mib": 8192, "limit_bytes": 2 * MIB}, [2] * 6),
     ],
 )
-def test_only_a_fast_load_that_is_alone_gets_the_largest_pieces(monkeypatch, conditions, expected):
-    assert sizes_mib(monkeypatch, **conditions) == expected
+def test_only_a_fast_load_that_is_alone_gets_the_largest_pieces(conditions, expected):
+    assert sizes_mib(**conditions) == expected
 
 
 def test_a_load_through_a_pool_with_room_for_the_largest_pieces():

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from kvrouterd.cli.cluster import free_address
-from kvrouterd.settings.values import size_bytes
+from kvrouterd.serving.settings.values import size_bytes
 from kvrouterd_client import __version__
 from kvrouterd_client.connectors import vllm
 from kvrouterd_client.connectors._core import Settings

@@ -10,7 +10,7 @@ import pytest
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd.cli.main import DEMO_MODEL
 from kvrouterd_client import page_hashes
-from kvrouterd_client._copy.native import INSTRUCTION_SETS
+from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 from tests.engines.vllm_support import (
     PAGE_TOKENS,
     Server,

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrouterd.cli.cluster import Cluster
-from kvrouterd_client._pool import HEADER_BYTES
+from kvrouterd_client._protocol.pool_file import HEADER_BYTES
 from tests.engines.vllm_support import (
     Server,
     connector,

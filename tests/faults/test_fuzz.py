@@ -25,12 +25,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrouterd.errors import StartupError
-from kvrouterd.node import peer_link
-from kvrouterd.node.engine_events import EngineCache, EngineEventSettings
-from kvrouterd.node.journal import Journals
+from kvrouterd.node.peers import protocol
+from kvrouterd.node.routing.engine_events import EngineCache, EngineEventSettings
+from kvrouterd.node.routing.journal import Journals
 from kvrouterd.pools.pools import open_pools
-from kvrouterd_client._identity import ShelfSpec
-from kvrouterd_client._proto import (
+from kvrouterd_client._operations.handoff_record import Record
+from kvrouterd_client._protocol.generated import (
     control_pb2,
     engine_pb2,
     peer_pb2,
@@ -39,8 +39,8 @@ from kvrouterd_client._proto import (
     router_pb2,
     status_pb2,
 )
-from kvrouterd_client._record import Record
-from kvrouterd_client._wire import GRPC_OPTIONS, POOL_SHIFT, PROTOCOL_VERSION, join_hashes
+from kvrouterd_client._protocol.identity import ShelfSpec
+from kvrouterd_client._protocol.wire import GRPC_OPTIONS, POOL_SHIFT, PROTOCOL_VERSION, join_hashes
 from tests.support import MIB, Engine, hello, summary, with_transport
 from tests.tiers.test_restart import FIXTURE
 
@@ -206,19 +206,19 @@ def test_any_pulls_and_notices_are_answered_or_refused(stocked):
     async def converse(worker, channel, random):
         """One link, for up to three pulls. Returns the pages that came."""
         stream, pages = peer_pb2_grpc.PeerServiceStub(channel).Link(), 0
-        await stream.write(peer_pb2.LinkRequest(greeting=peer_link.greeting(1, worker)))
+        await stream.write(peer_pb2.LinkRequest(greeting=protocol.greeting(1, worker)))
         theirs = (await stream.read()).greeting
         endpoint, ended = worker.connect(theirs.ucx_address), asyncio.ensure_future(stream.read())
         for _ in range(3):
             pull, answered = random_message(random, peer_pb2.Pull.DESCRIPTOR), asyncio.Future()
             pull.first_tag = random.getrandbits(63)
-            buffers = [peer_link.frame_buffer(16), *np.zeros((len(pull.message_pages), 4096), np.uint8)]
+            buffers = [protocol.frame_buffer(16), *np.zeros((len(pull.message_pages), 4096), np.uint8)]
             endpoint.receive(buffers, pull.first_tag, answered.set_result)
-            endpoint.send([peer_link.frame(pull)], theirs.pull_tag, lambda _: None)
+            endpoint.send([protocol.frame(pull)], theirs.pull_tag, lambda _: None)
             await asyncio.wait([answered, ended], return_when=asyncio.FIRST_COMPLETED)
             if ended.done() or answered.result():
                 break
-            pages += peer_pb2.Pulled.FromString(peer_link.unframe(buffers[0])).pages
+            pages += peer_pb2.Pulled.FromString(protocol.unframe(buffers[0])).pages
         else:
             await stream.write(random_message(random, peer_pb2.LinkRequest.DESCRIPTOR))
             await stream.done_writing()
@@ -294,10 +294,9 @@ def test_any_engine_events_are_applied_or_counted(batches):
         return unread.pop(0)
 
     unread = [*batches, [b"", bytes(8), msgpack.packb([0, [["AllBlocksCleared"], ["BlockStored", [7]]]])]]
-    node = SimpleNamespace(
-        journals=Journals(), metrics=SimpleNamespace(engine_event_errors=SimpleNamespace(inc=int))
-    )
-    with closing(EngineCache(node, EngineEventSettings("inproc://events", True, "vllm", "m"))) as cache:
+    metrics = SimpleNamespace(engine_event_errors=SimpleNamespace(inc=int))
+    events = EngineEventSettings("inproc://events", True, "vllm", "m")
+    with closing(EngineCache(Journals(), metrics, events)) as cache:
         socket, cache._socket = cache._socket, SimpleNamespace(recv_multipart=receive)
         with socket, pytest.raises(EOFError):
             asyncio.run(cache._read_events())

@@ -1,18 +1,25 @@
 """Each limit refuses by name, and a client that is greedy or stuck within them leaves the others working."""
 
 import asyncio
+import gc
 from contextlib import suppress
 
 import grpc
 import numpy as np
 import pytest
 
-from kvrouterd.node import shelves
+from kvrouterd.node.memory import shelves
 from kvrouterd.router.roster import MAX_HOLDERS_PER_NODE, Member
 from kvrouterd_client import Group
-from kvrouterd_client._identity import Shard, ShelfSpec
-from kvrouterd_client._proto import common_pb2, control_pb2, control_pb2_grpc, engine_pb2, router_pb2
-from kvrouterd_client._wire import GRPC_OPTIONS, MAX_MESSAGE_BYTES, MAX_REQUEST_PAGES, join_hashes
+from kvrouterd_client._protocol.generated import (
+    common_pb2,
+    control_pb2,
+    control_pb2_grpc,
+    engine_pb2,
+    router_pb2,
+)
+from kvrouterd_client._protocol.identity import Shard, ShelfSpec
+from kvrouterd_client._protocol.wire import GRPC_OPTIONS, MAX_MESSAGE_BYTES, MAX_REQUEST_PAGES, join_hashes
 from tests.support import MIB, PAGE_BYTES, Engine, RawSession, claimed, eventually, new_hashes, summary
 
 SHELF = engine_pb2.Register(identity={"model": "limits"}, shard={"count": 1}, band_bytes=[PAGE_BYTES])
@@ -105,6 +112,19 @@ def test_a_control_call_is_limited_over_all_of_its_shelves(fleet):
         pytest.raises(grpc.RpcError, match="4194304 pages"),
     ):
         control_pb2_grpc.ControlServiceStub(channel).Unpin(request, timeout=20)
+
+
+def test_registrations_end_with_their_caches(connect, cluster):
+    node = cluster.node(MIB, None, "--log-level", "warning")
+    node.wait_ready()
+    client, layers, hashes = connect(node), [np.ones((1, 8), np.uint8)], new_hashes(1)
+    first = client.register(model="first", page_tokens=1, layers=layers)
+    for step in range(4200):
+        cache = client.register(model=f"m@{step}", page_tokens=1, layers=layers)
+        if step % 1000 == 0:
+            cache.lookup(hashes)
+            gc.collect()
+    assert summary(cache.store(hashes, [0])) == summary(first.store(hashes, [0])) == (1, "ok")
 
 
 def test_a_nodes_layouts_and_shards_are_limited_and_come_free_again(monkeypatch):

@@ -9,8 +9,8 @@ import grpc
 import pytest
 
 from kvrouterd.cli.cluster import free_address
-from kvrouterd_client._proto import common_pb2, engine_pb2, router_pb2, router_pb2_grpc
-from kvrouterd_client._wire import GRPC_OPTIONS, join_hashes
+from kvrouterd_client._protocol.generated import common_pb2, engine_pb2, router_pb2, router_pb2_grpc
+from kvrouterd_client._protocol.wire import GRPC_OPTIONS, join_hashes
 from tests.support import (
     MIB,
     Engine,

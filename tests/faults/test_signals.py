@@ -7,9 +7,9 @@ from random import Random
 import grpc
 import pytest
 
-from kvrouterd_client._proto import engine_pb2, engine_pb2_grpc
-from kvrouterd_client._signals import MAX_SIGNAL_BYTES, frame
-from kvrouterd_client._wire import PROTOCOL_VERSION, join_hashes
+from kvrouterd_client._protocol.generated import common_pb2, engine_pb2, engine_pb2_grpc
+from kvrouterd_client._protocol.signals import MAX_SIGNAL_BYTES, frame
+from kvrouterd_client._protocol.wire import PROTOCOL_VERSION, join_hashes
 from tests.faults.test_fuzz import ROUNDS, SHELF, random_message, stocked  # noqa: F401
 from tests.support import Engine, Stream, eventually, frozen, new_hashes, summary
 
@@ -72,9 +72,8 @@ def test_any_signals_cut_anywhere_are_answered(fleet):
     [
         b"\3\0\0\0\xff\xff\xff",
         MAX_SIGNAL_BYTES.to_bytes(4, "little"),
-        frame(engine_pb2.SessionRequest(commands=[{"id": 2, "register": SHELF}])),
     ],
-    ids=["malformed", "too long", "no signal"],
+    ids=["malformed", "too long"],
 )
 def test_a_bad_signal_ends_its_session(fleet, data):
     with session(fleet.a) as (stream, line, events):
@@ -82,6 +81,19 @@ def test_a_bad_signal_ends_its_session(fleet, data):
         assert not list(events)
         with pytest.raises((StopIteration, grpc.RpcError)):
             stream.receive()
+
+
+def test_the_socket_takes_any_command_of_the_stream(fleet):
+    with session(fleet.a) as (_, line, events):
+        commands = [
+            {"id": 2, "register": SHELF},
+            {"id": 3, "allocate": {"shelf": 2, "slots": 1}},
+            {"id": 4, "hello": {}},
+        ]
+        line.sendall(frame(engine_pb2.SessionRequest(commands=commands)))
+        registered, allocated, refused = (next(events) for _ in commands)
+    assert registered.end.status == common_pb2.STATUS_OK and allocated.HasField("allocated")
+    assert refused.end.status == common_pb2.STATUS_INVALID
 
 
 def test_a_client_that_reads_nothing_is_held_back_and_loses_no_answer(connect, fleet):
@@ -143,7 +155,7 @@ def test_a_cancel_never_overtakes_a_load_on_the_stream(connect, fleet, kind):
 
 
 def test_a_finish_never_overtakes_a_seal_that_was_too_long_for_the_socket(connect, fleet, monkeypatch):
-    monkeypatch.setattr("kvrouterd_client._storing._SLICE_BYTES", 1500 * 64)
+    monkeypatch.setattr("kvrouterd_client._operations.store._SLICE_BYTES", 1500 * 64)
     engine = Engine(connect(fleet.a), 1501, page_bytes=64)
     for _ in range(5):
         assert summary(engine.store(new_hashes(1501))) == (1501, "ok")

@@ -7,7 +7,8 @@ import numpy as np
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
-from kvrouterd_client._copy.job import MIN_KERNEL_BAND_BYTES, Direction, Job, Pages
+from kvrouterd_client._copy.job import Direction, Job, Pages
+from kvrouterd_client._protocol.kernel import MIN_KERNEL_BAND_BYTES
 
 SLOTS = 5
 

@@ -15,7 +15,8 @@ import torch
 from kvrouterd.cli import bench_tensors
 from kvrouterd.pools.pools import open_pools
 from kvrouterd_client import Client, Group
-from kvrouterd_client._copy import cuda, devices, pinning, reference, torch_copies
+from kvrouterd_client._copy import devices, pinning, reference, torch_copies
+from kvrouterd_client._protocol import cuda
 from tests.standin import REAL_GPU, counting, standing_in
 from tests.support import MIB, command, eventually, flip_bit, new_hashes, restart, summary
 
@@ -121,7 +122,7 @@ def test_a_deadline_and_a_cancel_end_the_wait_for_the_engines_work(accelerator, 
 UNCLOSED = """
 import sys, torch
 from kvrouterd_client import Client
-from kvrouterd_client._copy import cuda
+from kvrouterd_client._protocol import cuda
 from tests.kernels.test_devices import Engine, standing_in
 
 (stand_in := standing_in("torch")).__enter__()
@@ -318,7 +319,7 @@ def test_bench_names_a_bad_device(device, cause):
 ON_THE_LAST_GPU = """
 import ctypes, sys, torch
 from kvrouterd_client import Client
-from kvrouterd_client._copy import cuda
+from kvrouterd_client._protocol import cuda
 from tests.kernels.test_devices import Engine
 
 torch.cuda.set_device(torch.cuda.device_count() - 1)

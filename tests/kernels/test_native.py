@@ -12,10 +12,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvrouterd_client._copy import _kernel
 from kvrouterd_client._copy.job import Direction, Job
-from kvrouterd_client._copy.native import INSTRUCTION_SETS, NativeKernel
+from kvrouterd_client._copy.native import NativeKernel
 from kvrouterd_client._copy.reference import ReferenceKernel
+from kvrouterd_client._protocol import _kernel
+from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 from tests.kernels.layouts import SLOTS, Scene, View, contiguous, layouts
 
 SEEDED = settings(

@@ -38,6 +38,28 @@ def test_mla_as_two_tensors_and_as_one_row_for_each_token(connect, fleet, pages,
     assert torch.equal(rows[:, :pages], torch.cat([nope, rope], dim=-1)[:, :pages])
 
 
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_a_load_by_heads_looks_pages_up_only_when_its_own_shelf_falls_short(connect, fleet, layerwise):
+    whole, hashes, slots = random_bytes(3, 2, 5, 4, 4, 64), new_hashes(5), [range(5)]
+    (alike,) = register_ranks(connect, [fleet.a], [whole], 4)
+    halves = register_ranks(connect, [fleet.a], [shard_of(whole, rank, 2) for rank in range(2)], 4)
+    (reader,) = register_ranks(connect, [fleet.a], [landed := np.zeros_like(whole)], 4)
+
+    def load(pages):
+        """The pages valid at layer 0, the result, and the lookups that it took."""
+        before = fleet.a.metric("kvrouterd_operations_total", op="lookup")
+        transfer = reader.load(hashes[:pages], [range(pages)], layerwise=layerwise)
+        result = transfer.wait_layer(0), *summary(transfer)
+        return *result, fleet.a.metric("kvrouterd_operations_total", op="lookup") - before
+
+    assert summary(alike.store(hashes[:2], [range(2)])) == (2, "ok")
+    assert load(2) == (2, 2, "ok", 0)
+    assert load(5) == (2, 2, "miss", 1)
+    assert [summary(each.store(hashes, slots)) for each in halves] == [(5, "ok")] * 2
+    assert load(5) == (5, 5, "ok", 1)
+    assert np.array_equal(landed, whole)
+
+
 def test_token_major_and_head_major(connect, fleet):
     by_token, by_head = torch.randn(2, 3, 8, 4, 16), torch.zeros(2, 3, 4, 8, 16)
     writer = connect(fleet.a).register(

@@ -5,7 +5,7 @@ import pytest
 
 from kvrouterd_client import Group
 from kvrouterd_client._copy.plan import CopyPlan
-from kvrouterd_client._record import Record
+from kvrouterd_client._operations.handoff_record import Record
 from tests.support import (
     MIB,
     PAGE_BYTES,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kvrouterd_client._copy.native import INSTRUCTION_SETS
+from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(900)]
 ROOT = Path(__file__).parents[2]

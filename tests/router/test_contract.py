@@ -15,9 +15,9 @@ import pytest
 
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd_client import NodePrefix, RouterClient
-from kvrouterd_client._identity import Shard, ShelfSpec
-from kvrouterd_client._proto import common_pb2, router_pb2, router_pb2_grpc
-from kvrouterd_client._wire import PROTOCOL_VERSION, pack
+from kvrouterd_client._protocol.generated import common_pb2, router_pb2, router_pb2_grpc
+from kvrouterd_client._protocol.identity import Shard, ShelfSpec
+from kvrouterd_client._protocol.wire import PROTOCOL_VERSION, pack
 from tests.support import Stream, eventually, inventory_stream, new_hashes
 
 HASHES = new_hashes(40)

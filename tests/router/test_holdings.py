@@ -3,8 +3,8 @@ from hypothesis import strategies as st
 
 from kvrouterd.router.holdings import holdings_of
 from kvrouterd.router.roster import Member, Roster
-from kvrouterd_client._identity import Shard, ShelfSpec
-from kvrouterd_client._proto import common_pb2, router_pb2
+from kvrouterd_client._protocol.generated import common_pb2, router_pb2
+from kvrouterd_client._protocol.identity import Shard, ShelfSpec
 
 HOST, DISK = common_pb2.TIER_HOST, common_pb2.TIER_DISK
 PAGES = 4

@@ -10,7 +10,7 @@ import pytest
 
 from kvrouterd.cli.cluster import Daemon, free_address
 from kvrouterd_client import RouterClient
-from kvrouterd_client._proto import router_pb2
+from kvrouterd_client._protocol.generated import router_pb2
 from tests.support import MIB, Engine, eventually, hello, inventory_stream, kill, moved, new_hashes, summary
 
 
@@ -103,7 +103,7 @@ WITH_RESOLVER = """
 import sys
 from pathlib import Path
 from kvrouterd.cli.main import main
-from kvrouterd.node import routers
+from kvrouterd.node.routing import routers
 from kvrouterd.serving.address import Address
 records, routers._RESOLVE_EVERY_S = Path(sys.argv.pop(1)), 0.05
 async def resolve(name):

@@ -12,10 +12,10 @@ import pytest
 from kvrouterd.cli.cluster import free_address
 from kvrouterd.errors import SettingsError
 from kvrouterd.serving.logs import printable
-from kvrouterd.settings.schema import SCHEMAS
-from kvrouterd.settings.sources import load
+from kvrouterd.serving.settings.schema import SCHEMAS
+from kvrouterd.serving.settings.sources import load
 from kvrouterd_client import Credentials, RouterClient
-from kvrouterd_client._proto import (
+from kvrouterd_client._protocol.generated import (
     control_pb2,
     control_pb2_grpc,
     peer_pb2,

@@ -1,13 +1,15 @@
-"""Two nodes and two routers in one thread. Only memory, time and the network are not the real ones.
+"""Three nodes and two routers in one thread. Only memory, time and the network are not the real ones.
 
-A node has its real store, stores, spilling, journals and inventory streams, and a router its real service
-and index. A page's bytes are its hash, so a page in the wrong place shows.
+A node has its real store, stores, loads, spilling, journals and inventory streams, and a router its real
+service and index. A page's bytes are its hash, so a page in the wrong place shows.
 """
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from random import Random
+from random import seed as seed_globally
 from types import SimpleNamespace
 from typing import ClassVar
 from unittest.mock import patch
@@ -16,8 +18,14 @@ import grpc
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from kvrouterd.node import context, inventory
-from kvrouterd.node.intake import Intake
+from kvrouterd.node.load.driver import Loads
+from kvrouterd.node.load.finder import OwnerFinder
+from kvrouterd.node.memory.memory import Memory
+from kvrouterd.node.memory.pending_store import PendingStore
+from kvrouterd.node.peers.links import Links
+from kvrouterd.node.peers.pulls import PullPlanner
+from kvrouterd.node.routing import inventory
+from kvrouterd.node.routing.journal import Journals
 from kvrouterd.router.directory import MemoryDirectory
 from kvrouterd.router.index import by_holder
 from kvrouterd.router.service import RouterService
@@ -25,15 +33,16 @@ from kvrouterd.serving import daemon
 from kvrouterd.serving.address import Address
 from kvrouterd.store.shelf import ABSENT
 from kvrouterd.store.table import State
-from kvrouterd_client._identity import Shard, ShelfSpec
-from kvrouterd_client._proto import common_pb2, engine_pb2, router_pb2
-from kvrouterd_client._wire import POOL_SHIFT, join_hashes, unpack_digests, unpack_integers
+from kvrouterd_client._protocol.generated import common_pb2, engine_pb2, router_pb2
+from kvrouterd_client._protocol.identity import Shard, ShelfSpec
+from kvrouterd_client._protocol.wire import POOL_SHIFT, join_hashes, unpack_digests, unpack_integers
+from tests.simulation.loads import DAMAGED, Link, Locator, Reader, watching_states
 from tests.simulation.scheduler import Network, VirtualLoop
 
-STEPS, EXPIRY_S, POOL_BYTES = 16, 10.0, 192
+STEPS, EXPIRY_S, POOL_BYTES = 20, 10.0, 288
 # An inventory stream whose end was lost is replaced within this long.
 CONVERGENCE_S = 15
-SPECS = [ShelfSpec({"model": "m"}, Shard(), (8,)), ShelfSpec({"model": "n"}, Shard(0, 1, 2), (16,))]
+SPECS = [ShelfSpec({"model": "m"}, Shard(), (8,)), ShelfSpec({"model": "n"}, Shard(0, 1, 2), (8, 8))]
 PROMPTS = [[bytes([1 + prompt, 1 + page] * 4) for page in range(8)] for prompt in range(6)]
 KEYS = np.concatenate([spec.router_keys(prompt) for spec in SPECS for prompt in PROMPTS])
 
@@ -61,13 +70,16 @@ class Ignored:
 
 class Pools:
     def __init__(self, random):
-        self.host, self.devices, self.ledgers = SimpleNamespace(pages=bytearray(POOL_BYTES)), [], {}
+        self.host, self.devices, self.ledgers = SimpleNamespace(pages=np.zeros(POOL_BYTES, np.uint8)), [], {}
         self.disk = SimpleNamespace(capacity_bytes=POOL_BYTES, is_writable=True)
         self._memories, self._random = [self.host.pages, bytearray(POOL_BYTES)], random
 
     def view(self, offset, size_bytes):
         number, start = divmod(int(offset), 1 << POOL_SHIFT)
         return memoryview(self._memories[number])[start : start + size_bytes]
+
+    def message(self, offset, size_bytes):
+        return np.asarray(self.view(offset, size_bytes))
 
     async def copy_on_thread(self, targets, sources, size_bytes):
         await asyncio.sleep(self._random.uniform(0, 0.5))
@@ -79,29 +91,62 @@ class Pools:
 class Node:
     def __init__(self, world, address):
         self.identity = router_pb2.Node(incarnation=next(world.incarnations), address=address)
-        self.context = context.NodeContext(self.identity.incarnation, Pools(world.random), None, "lru", {})
-        self.store, self._random = self.context.store, world.random
-        self._shelves = [self.context.shelf(spec) for spec in SPECS]
-        self._stores, self._claims = [], []
-        reporter = inventory.Inventory(self.context, self.identity, None)
+        self.metrics, journals = Ignored(), Journals()
+        self.memory = memory = Memory(Pools(world.random), "lru", {}, journals.record)
+        self.store, self._random, self._world = memory.store, world.random, world
+        self._shelves = [memory.shelves.of_spec(spec) for spec in SPECS]
+        self._stores, self._claims, self._readers = [], [], []
+        pace = SimpleNamespace(message_bytes=16)
+        links = Links(partial(Link, world), pace)
+        finder = OwnerFinder(memory, Locator(world, self), links)
+        self.loads = Loads(memory, links, PullPlanner(memory.pools, pace, False), finder, self.metrics)
+        self.loads.machine_type = watching_states(Loads.machine_type, world.network.faults)
+        reporter = inventory.Inventory(memory, journals, self.metrics, self.identity, None)
         self._tasks = [daemon.spawn(reporter.report_to(Address.parse(each))) for each in world.ROUTERS]
 
-    def begin_store(self):
+    def load(self):
+        """Often several of one prompt, which then share their transfers and compete for space."""
         shelf, hashes = self._choose()
-        intake = Intake(self.context, shelf, engine_pb2.Store(hashes=join_hashes(hashes)), 2.0, None)
-        reserved = intake.reserved(0)
+        for _ in range(self._random.randint(1, 3)):
+            self._readers.append(Reader(self._world, self, shelf, hashes[: self._random.randint(1, 12)]))
+
+    def cancel_load(self):
+        if self._readers:
+            self._random.choice(self._readers).close()
+
+    def fill_pool(self):
+        """As a store that claims all it can, and takes its time."""
+        rows = self.memory.reserve(self._shelves[0], POOL_BYTES // 8, self.memory.host)
+        asyncio.get_running_loop().call_later(self._random.uniform(0, 1), self.memory.release, rows)
+
+    def load_scattered(self):
+        """Every other page is here, and the rest are on another node."""
+        hashes = self._random.choice(PROMPTS)
+        for node, first in zip(
+            [self, self._random.choice([*self._world.nodes.values()])], (1, 0), strict=True
+        ):
+            node.begin_store((node._shelves[0], hashes[first::2]))
+            node.end_store()
+        self._readers.append(Reader(self._world, self, self._shelves[0], hashes))
+
+    def begin_store(self, chosen=None):
+        shelf, hashes = chosen or self._choose()
+        store = PendingStore(
+            self.memory, self.metrics, shelf, engine_pb2.Store(hashes=join_hashes(hashes)), 2.0, None
+        )
+        reserved = store.reserved(0)
         unwritten = zip(unpack_integers(reserved.positions), unpack_integers(reserved.offsets), strict=True)
-        self._stores.append((intake, shelf, [(hashes[page], offset) for page, offset in unwritten]))
+        self._stores.append((store, shelf, [(hashes[page], offset) for page, offset in unwritten]))
 
     def end_store(self):
         """As a client that may die after some of its pages."""
         if self._stores:
-            intake, shelf, pages = self._stores.pop(self._random.randrange(len(self._stores)))
+            store, shelf, pages = self._stores.pop(self._random.randrange(len(self._stores)))
             pages = pages[: self._random.randrange(3 * len(pages) + 1)]
             for page_hash, offset in pages:
-                self.context.pools.view(offset, shelf.page_bytes)[:] = page_hash * (shelf.page_bytes // 8)
-            intake.seal(bytes(8 * len(pages)))
-            intake.close(common_pb2.STATUS_OK)
+                self.memory.pools.view(offset, shelf.page_bytes)[:] = page_hash * (shelf.page_bytes // 8)
+            store.seal(bytes(8 * len(pages) * shelf.bands))
+            store.close(common_pb2.STATUS_OK)
 
     def store_at_once(self):
         self.begin_store()
@@ -110,12 +155,13 @@ class Node:
     def claim(self):
         shelf, hashes = self._choose()
         rows = shelf.find(hashes)
-        self.store.claim(rows := rows[rows != ABSENT])
+        rows = rows[rows != ABSENT]
+        self.store.claim(rows := rows[self.memory.is_kept(rows)])
         self._claims.append((rows, self.store.table.offset[rows], self.store.table.page_hash[rows]))
 
     def release(self):
         if self._claims:
-            self.context.release(self._claims.pop(self._random.randrange(len(self._claims)))[0])
+            self.memory.release(self._claims.pop(self._random.randrange(len(self._claims)))[0])
 
     def discard(self):
         shelf, hashes = self._choose()
@@ -130,14 +176,18 @@ class Node:
     def kill(self):
         for task in self._tasks:
             task.cancel()
+        for reader in self._readers:
+            reader.close()
 
     def audit(self):
         self.store.audit()
+        for reader in self._readers:
+            reader.audit()
         table = self.store.table
         kept = table.state == State.KEPT
         for _, offsets, hashes in [(None, table.offset[kept], table.page_hash[kept]), *self._claims]:
             for offset, page_hash in zip(offsets, hashes, strict=True):
-                assert self.context.pools.view(offset, 8) == page_hash, "a page has other bytes"
+                assert self.memory.pools.view(offset, 8) in (page_hash, DAMAGED), "a page has other bytes"
 
     def holdings(self):
         return {
@@ -148,7 +198,9 @@ class Node:
 
     def _choose(self):
         random = self._random
-        return random.choice(self._shelves), random.choice(PROMPTS)[: random.randint(1, 8)]
+        return random.choice(self._shelves), random.choice(PROMPTS[: random.choice([2, 6])])[
+            : random.randint(1, 8)
+        ]
 
 
 class Router:
@@ -212,15 +264,19 @@ class _Told:
 
 class World:
     # Nothing listens at these, and nothing dials them.
-    NODES, ROUTERS = ["127.0.0.1:1", "127.0.0.1:2"], ["127.0.0.1:3", "127.0.0.1:4"]
+    NODES, ROUTERS = ["127.0.0.1:1", "127.0.0.1:2", "127.0.0.1:5"], ["127.0.0.1:3", "127.0.0.1:4"]
     ACTIONS: ClassVar = {
         Node.store_at_once: 8,
         Node.begin_store: 2,
         Node.end_store: 2,
+        Node.load: 8,
+        Node.load_scattered: 2,
+        Node.cancel_load: 1,
+        Node.fill_pool: 2,
         Node.claim: 3,
         Node.release: 2,
         Node.discard: 1,
-        "restart a node": 2,
+        "restart a node": 5,
         "restart a router": 1,
     }
 
@@ -248,6 +304,9 @@ class World:
             keys = {key for _, holdings in truth.values() for *_, key in holdings}
             assert router.directory.index.pages == len(keys), "the index has leaked pages"
         assert not any(node.store.claimed_pages for node in self.nodes.values()), "a claim has leaked"
+        for memory in (node.memory for node in self.nodes.values()):
+            assert not (memory.open_loads or memory.promised_bytes), "a load has not closed"
+            assert not memory.store.transient_bytes, "a fetched page was neither kept nor freed"
 
     def _step(self):
         (action,) = self.random.choices(list(self.ACTIONS), list(self.ACTIONS.values()))
@@ -276,18 +335,22 @@ class World:
 def simulate(seed):
     """Returns the network, with its record of what happened. Raises AssertionError if anything broke."""
     world, errors = World(seed), []
+    seed_globally(seed)  # The order of equally good owners.
 
     async def run():
-        asyncio.get_running_loop().set_exception_handler(lambda _, details: errors.append(details))
+        asyncio.get_running_loop().set_exception_handler(
+            lambda _, details: errors.append(details.get("exception", details))
+        )
         async with daemon.background_tasks():
             await world.run()
 
     with (
         patch.object(inventory, "open_channel", world.network.channel),
-        patch.object(context, "NodeMetrics", Ignored()),
         patch.object(daemon.log, "error", lambda _, exc_info: errors.append(exc_info)),
         asyncio.Runner(loop_factory=VirtualLoop) as runner,
     ):
-        runner.run(run())
-    assert not errors, f"a task failed: {errors[0]!r}"
+        try:
+            runner.run(run())
+        finally:
+            assert not errors, f"a task failed: {errors[0]!r}"
     return world.network

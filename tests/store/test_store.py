@@ -8,8 +8,8 @@ from kvrouterd.store.policy import Frequency
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.store import Store
 from kvrouterd.store.table import State
-from kvrouterd_client._identity import Shard, ShelfSpec
-from kvrouterd_client._proto import common_pb2
+from kvrouterd_client._protocol.generated import common_pb2
+from kvrouterd_client._protocol.identity import Shard, ShelfSpec
 
 
 def new_shelf(page_bytes):

@@ -5,8 +5,8 @@ import pytest
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd.serving.hints import write_hint
 from kvrouterd_client import RouterClient
-from kvrouterd_client._proto import common_pb2, peer_pb2, peer_pb2_grpc
-from kvrouterd_client._wire import join_hashes
+from kvrouterd_client._protocol.generated import common_pb2, peer_pb2, peer_pb2_grpc
+from kvrouterd_client._protocol.wire import join_hashes
 from tests.conftest import check_clean
 from tests.support import MIB, Engine, Stream, claimed, eventually, kill, pool_pages, restart, summary
 

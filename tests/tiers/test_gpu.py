@@ -15,9 +15,9 @@ from kvrouterd.pools.pools import open_pools
 from kvrouterd_client import Group, RouterClient
 from kvrouterd_client._copy import devices
 from kvrouterd_client._copy.job import Direction, Job, Pages
-from kvrouterd_client._layout import Layout
-from kvrouterd_client._proto import engine_pb2
-from kvrouterd_client._wire import POOL_SHIFT
+from kvrouterd_client._layout.layout import Layout
+from kvrouterd_client._protocol.generated import engine_pb2
+from kvrouterd_client._protocol.wire import POOL_SHIFT
 from tests.conftest import check_clean
 from tests.standin import REAL_GPU, on_device
 from tests.support import MIB, claimed, eventually, new_hashes, pool_pages, summary
@@ -159,8 +159,8 @@ def test_slots_on_the_gpu_take_direct_deliveries_and_are_published(daemons, devi
 WRITER = """
 import os, sys, torch
 from pathlib import Path
-from kvrouterd_client._mapping import MappedPools
-from kvrouterd_client._proto.engine_pb2 import Welcome
+from kvrouterd_client._session.mapping import MappedPools
+from kvrouterd_client._protocol.generated.engine_pb2 import Welcome
 pools = MappedPools(Welcome.FromString(sys.stdin.buffer.read()), Path())
 pools.open(device := torch.device(sys.argv[1]))
 rows = pools.rows(pools.number_for(device) << 52, 4, 1024, 1024)

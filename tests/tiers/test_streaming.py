@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from kvrouterd.cli.cluster import Cluster, free_address
-from kvrouterd_client import Client, _session
-from kvrouterd_client._proto import engine_pb2
-from kvrouterd_client._wire import join_hashes
+from kvrouterd_client import Client
+from kvrouterd_client._protocol.generated import engine_pb2
+from kvrouterd_client._protocol.wire import join_hashes
+from kvrouterd_client._session import session
 from tests.conftest import check_clean
 from tests.support import MIB, Engine, RawSession, flip_bit, new_hashes, summary
 
@@ -47,7 +48,7 @@ def test_a_client_on_tcp_shares_pages_with_mapped_ones(nodes, connect, layerwise
 
 
 def test_a_client_that_cannot_map_the_pool_falls_back_with_a_warning(nodes, connect, monkeypatch, caplog):
-    monkeypatch.setattr(_session.MappedPools, "_find", lambda *_: Path("/no/such/volume"))
+    monkeypatch.setattr(session.MappedPools, "_find", lambda *_: Path("/no/such/volume"))
     writer, reader = Engine(connect(nodes[0]), 40), Engine(connect(nodes[0]), 40)
     assert "pages go through gRPC" in caplog.text
     hashes = writer.publish(40)

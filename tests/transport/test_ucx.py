@@ -3,6 +3,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,30 @@ def test_a_damaged_address_never_reaches_ucx():
         for address in (b"", b"\xff" * 200, transport.sender.address[1:]):
             with pytest.raises(TransportError, match="damaged"):
                 transport.receiver.connect(address)
+
+    with_transport(scenario)
+
+
+def test_idle_links_are_not_looked_at_in_every_progress(monkeypatch):
+    looks, advance = [], worker.Endpoint.advance
+    monkeypatch.setattr(worker.Endpoint, "advance", lambda *arguments: looks.append(1) or advance(*arguments))
+
+    async def scenario(transport):
+        reader = transport.receiver.connect(transport.sender.address)
+        owner = transport.sender.connect(transport.receiver.address)
+        buffers = np.zeros((500, 8), np.uint8)
+        standing = [
+            post(partial(owner.receive, is_standing=True), [each], tag) for tag, each in enumerate(buffers)
+        ]
+        transport.sender._progress()
+        assert len(looks) == 500
+        for _ in range(100):
+            transport.sender._progress()
+        assert len(looks) == 500
+        await post(reader.send, [np.ones(8, np.uint8)], 321)
+        assert await standing[321] is None and buffers[321].all()
+        owner.close()
+        await asyncio.gather(*standing)
 
     with_transport(scenario)
 

@@ -13,11 +13,12 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from kvrouterd_client._copy import cuda
 from kvrouterd_client._copy.job import Direction
-from kvrouterd_client._wire import Bytes
+from kvrouterd_client._protocol import cuda
+from kvrouterd_client._protocol.wire import Bytes
 
-_FIRST_POLL_S, _LAST_POLL_S = 50e-6, 1e-3
+_FIRST_POLL_S = 50e-6
+_LAST_POLL_S = 1e-3
 
 # Destroying an event makes a context on GPU 0 if the thread has chosen no device, and garbage is
 # collected on any thread. So events are used again, and never destroyed.

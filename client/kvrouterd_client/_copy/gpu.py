@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvrouterd_client._copy import cuda, devices
+from kvrouterd_client._copy import devices
 from kvrouterd_client._copy.job import Action, BandParts, Direction, Job, Pages
-from kvrouterd_client._copy.rows import move_rows
-from kvrouterd_client._identity import band_digests
-from kvrouterd_client._wire import MAX_BANDS, Digests, Integers
+from kvrouterd_client._protocol import cuda
+from kvrouterd_client._protocol.identity import band_digests
+from kvrouterd_client._protocol.rows import pack_rows, unpack_rows
+from kvrouterd_client._protocol.wire import MAX_BANDS, Digests, Integers
 
 log = logging.getLogger("kvrouterd_client")
 
@@ -24,7 +25,8 @@ _STEP_BYTES = 256 << 20
 # The same, where they pass through pinned staging.
 _STAGED_STEP_BYTES = 32 << 20
 # The programs mostly wait for PCIe, so a few fill it and leave the rest of the GPU to the engine.
-_HOST_PROGRAMS, _DEVICE_PROGRAMS = 32, 1024
+_HOST_PROGRAMS = 32
+_DEVICE_PROGRAMS = 1024
 # The first is for pages and tensors that are aligned to 16 bytes, and the second for any others.
 ALIGNED_OPTIONS = {"UNIT_BYTES": 16, "BLOCKS": 16, "num_warps": 8}
 UNALIGNED_OPTIONS = {"UNIT_BYTES": 1, "BLOCKS": 2, "num_warps": 8}
@@ -44,7 +46,7 @@ class _Segments(NamedTuple):
 
 
 class TritonKernel:
-    """For tensors on one GPU. A step is two launches and two small copies, whatever its layers."""
+    """Copies to and from tensors on one GPU. A step is two launches and two small copies."""
 
     name = "triton"
 
@@ -98,27 +100,31 @@ class TritonKernel:
         staging = devices.pinned_like(_keys(self._device), (count * row_bytes // 8 + 1,))
         memory = staging.numpy().view(np.uint8)[: count * row_bytes]
         if job.action is not Action.GATHER:
-            move_rows(pages.memory, pages.offsets, memory.reshape(count, row_bytes), Direction.LOAD)
+            pack_rows(pages.memory, pages.offsets, memory.reshape(count, row_bytes))
         digests = self._launch(job, Pages(memory, row_bytes * np.arange(count), pages.slots, is_pinned=True))
         if job.action is Action.GATHER:
-            move_rows(pages.memory, pages.offsets, memory.reshape(count, row_bytes), Direction.STORE)
+            unpack_rows(pages.memory, pages.offsets, memory.reshape(count, row_bytes))
         return digests
 
     def _launch(self, job: Job, pages: Pages) -> Digests:
         """Returns when the programs have ended."""
         from kvrouterd_client._copy import gpu_programs as programs
 
-        count, bands = len(pages.offsets), len(job.bands)
+        count = len(pages.offsets)
+        bands = len(job.bands)
         is_on_host = isinstance(pages.memory, np.ndarray)
         addresses = pages.offsets + (pages.memory.ctypes.data if is_on_host else pages.memory.data_ptr())
-        band_table, page_words = np.zeros((MAX_BANDS, programs.BAND_FIELDS.value), np.int64), 0
+        band_table = np.zeros((MAX_BANDS, programs.BAND_FIELDS.value), np.int64)
+        page_words = 0
         for row, band in enumerate(job.bands):
             size_bytes = self._band_starts[band + 1] - self._band_starts[band]
             band_table[row] = self._band_starts[band], size_bytes, page_words
             page_words += programs.TAIL_WORDS.value + 8 * math.ceil(size_bytes / 1024)
         table = self._upload(np.append(band_table, np.stack([addresses, pages.slots], axis=1)))
-        keys, segments = _keys(self._device), self._segments
-        scratch, digests = keys.new_empty(count * page_words), keys.new_empty((count, bands))
+        keys = _keys(self._device)
+        segments = self._segments
+        scratch = keys.new_empty(count * page_words)
+        digests = keys.new_empty((count, bands))
         is_aligned = segments.is_aligned and not (addresses % 16).any()
         options = ALIGNED_OPTIONS if is_aligned else UNALIGNED_OPTIONS
         tiles = count * math.ceil(band_table[:, 1].max() / (1024 * options["BLOCKS"]))
@@ -168,12 +174,14 @@ def works_on(device: Any) -> bool:
 
 
 def _self_test(device: Any) -> None:
-    load, store = Job(Direction.LOAD, range(1)), Job(Direction.STORE, range(1))
+    load = Job(Direction.LOAD, range(1))
+    store = Job(Direction.STORE, range(1))
     torch = sys.modules["torch"]
     for row_bytes in (18_000, 1027):  # One for each of the options.
         sent = np.random.default_rng(0).integers(0, 256, (2, row_bytes), np.uint8)
         returned = np.zeros_like(sent)
-        offsets, slots = np.array([0, row_bytes]), np.array([1, 0])
+        offsets = np.array([0, row_bytes])
+        slots = np.array([1, 0])
         with devices.copying([device], Direction.LOAD):
             tensor = torch.zeros(sent.shape, dtype=torch.uint8, device=device)
         kernel = TritonKernel([(tensor,)], (0, row_bytes), device)

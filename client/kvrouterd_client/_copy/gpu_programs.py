@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from kvrouterd_client._copy.job import Action
-from kvrouterd_client._wire import MAX_BANDS
+from kvrouterd_client._protocol.wire import MAX_BANDS
 
 _SECRET = bytes.fromhex(
     "b8fe6c3923a44bbe7c01812cf721ad1cded46de9839097db7240a4a4b7b3671fcb79e64eccc0e578825ad07dccff7221"

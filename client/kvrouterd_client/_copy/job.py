@@ -7,26 +7,26 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from kvrouterd_client._wire import Bytes, Digests, Integers
-
-# XXH3 hashes shorter inputs by other means, which are left to the xxhash library.
-MIN_KERNEL_BAND_BYTES = 241
+from kvrouterd_client._protocol import kernel
+from kvrouterd_client._protocol.wire import Bytes, Digests, Integers
 
 # A band in page order: tensors [slot, ...], and the sizes of gaps that belong to other ranks.
 BandParts: TypeAlias = tuple[Any, ...]
 
 
 class Direction(Enum):
+    """Whether pages go to the engine or come from it."""
+
     LOAD = "load"
     STORE = "store"
 
 
 class Action(IntEnum):
-    """The kernels use these numbers."""
+    """What a kernel does with each page, beside hashing it."""
 
-    HASH = 0
-    SCATTER = 1
-    GATHER = 2
+    HASH = kernel.HASH
+    SCATTER = kernel.SCATTER
+    GATHER = kernel.GATHER
 
 
 class Pages(NamedTuple):
@@ -72,6 +72,8 @@ class Job:
 
 
 class Kernel(Protocol):
+    """One way to hash and copy pages."""
+
     name: str
 
     def run(self, job: Job, pages: Pages) -> Digests:

@@ -5,26 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvrouterd_client._copy.job import BandParts, Job, Pages
-from kvrouterd_client._wire import Digests
-
-try:
-    from kvrouterd_client._copy import _kernel
-
-    INSTRUCTION_SETS = _kernel.instruction_sets()
-except ImportError:  # It was installed without a compiler.
-    INSTRUCTION_SETS = ()
+from kvrouterd_client._protocol import kernel
+from kvrouterd_client._protocol.wire import Digests
 
 
 class NativeKernel:
-    """For host tensors and the host pool. A job gives up the GIL once, whatever its size."""
+    """Copies between host tensors and the host pool. A job gives up the GIL once, whatever its size."""
 
     def __init__(self, bands: Sequence[BandParts], instruction_set: str) -> None:
         self.name = instruction_set
-        self._layout = _kernel.layout(tuple(bands))
+        self._layout = kernel.extension.layout(tuple(bands))
 
     def run(self, job: Job, pages: Pages) -> Digests:
         digests = np.empty((len(pages.offsets), len(job.bands)), np.uint64)
-        done_pages = _kernel.copy(
+        done_pages = kernel.extension.copy(
             self.name,
             self._layout,
             job.action,

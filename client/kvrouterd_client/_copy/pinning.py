@@ -5,9 +5,9 @@ import threading
 from itertools import pairwise
 from typing import Any
 
-from kvrouterd_client._copy import cuda
 from kvrouterd_client._copy.devices import bind_thread
-from kvrouterd_client._wire import Bytes
+from kvrouterd_client._protocol import cuda
+from kvrouterd_client._protocol.wire import Bytes
 
 log = logging.getLogger("kvrouterd_client")
 
@@ -24,7 +24,10 @@ def slice_edges(memory: Bytes) -> list[int]:
 
 
 class PinnedPool:
-    """`memory` must be a mapping that only the kernels use, since a CUDA copy may not span two slices."""
+    """A host pool that a thread pins, and holds pinned until it is closed.
+
+    `memory` must be a mapping that only the kernels use, since a CUDA copy may not span two slices.
+    """
 
     def __init__(self, memory: Bytes, device: Any) -> None:
         # None until every slice is pinned. Copies go through staging meanwhile.

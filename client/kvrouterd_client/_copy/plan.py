@@ -11,10 +11,10 @@ import numpy as np
 
 from kvrouterd_client._copy import gpu, native
 from kvrouterd_client._copy.devices import wait_for_engine
-from kvrouterd_client._copy.job import MIN_KERNEL_BAND_BYTES, Job, Kernel, Pages
+from kvrouterd_client._copy.job import Job, Kernel, Pages
 from kvrouterd_client._copy.reference import ReferenceKernel
-from kvrouterd_client._group import GroupLayout
-from kvrouterd_client._wire import Digests
+from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS, MIN_KERNEL_BAND_BYTES
+from kvrouterd_client._protocol.wire import Digests
 
 _DISABLING_VARIABLE = "KVROUTERD_DISABLE_KERNELS"
 
@@ -30,23 +30,20 @@ class Heads(NamedTuple):
 
 def cpu_kernel_name() -> str:
     """The instruction set that host tensors are copied with, or "numpy"."""
-    return native.INSTRUCTION_SETS[0] if _is_enabled("native") and native.INSTRUCTION_SETS else "numpy"
+    return INSTRUCTION_SETS[0] if _is_enabled("native") and INSTRUCTION_SETS else "numpy"
 
 
 class CopyPlan:
-    """Serves any strides, devices and share of the heads."""
+    """Copies between one shelf and one group, whatever the strides, devices and share of the heads."""
 
-    def __init__(self, group: GroupLayout, heads: Heads | None, band_bytes: tuple[int, ...]) -> None:
-        self._devices = group.devices
+    def __init__(self, bands: list[list[Any]], heads: Heads | None, band_bytes: tuple[int, ...]) -> None:
+        """`bands` has each band's tensors in page order: numpy arrays on the host, and torch's elsewhere."""
+        places = {None if isinstance(each, np.ndarray) else each.device for band in bands for each in band}
+        self._devices = places - {None}
         self._band_bytes = band_bytes
         self._band_starts = (0, *accumulate(band_bytes))
-        self._parts = [
-            tuple(
-                _in_page_order([part.raw for layer in band for part in group.layers[layer].values()], heads)
-            )
-            for band in group.bands
-        ]
-        self._kernel = self._choose_kernel(group.device)
+        self._parts = [tuple(_in_page_order(band, heads)) for band in bands]
+        self._kernel = self._choose_kernel(places.pop() if len(places) == 1 else None)
         self.kernel_name = self._kernel.name
 
     def run(self, job: Job, pages_by_pool: Iterable[Pages]) -> Digests:

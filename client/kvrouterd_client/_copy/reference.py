@@ -15,10 +15,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from kvrouterd_client._copy import devices, torch_copies
 from kvrouterd_client._copy.job import Action, BandParts, Job, Pages
-from kvrouterd_client._copy.rows import STEP_BYTES, rows_in, stretches
 from kvrouterd_client._copy.threads import side_by_side
-from kvrouterd_client._identity import band_digests
-from kvrouterd_client._wire import Digests, Integers, runs
+from kvrouterd_client._protocol.identity import band_digests
+from kvrouterd_client._protocol.rows import STEP_BYTES, rows_in, stretches
+from kvrouterd_client._protocol.wire import Digests, Integers, runs
 
 # On a device, each step costs kernel launches.
 _DEVICE_STEP_BYTES = 16 << 20
@@ -49,6 +49,8 @@ class _Span:
 
 
 class ReferenceKernel:
+    """Hashes and copies in two passes, a cache-sized step at a time."""
+
     def __init__(self, bands: Sequence[BandParts], band_starts: Sequence[int], on: Collection[Any]) -> None:
         self.name = "torch" if on else "numpy"
         self._parts = bands  # Keeps the memory that the spans point into.
@@ -158,7 +160,9 @@ def _stacks(parts: BandParts) -> Iterator[Any]:
     spacings = [*map(_spacing, parts, parts[1:]), None]
     first = 0
     while first < len(parts):
-        head, spacing, count = parts[first], spacings[first], 1
+        head = parts[first]
+        spacing = spacings[first]
+        count = 1
         while spacing and spacings[first + count - 1] == spacing:
             count += 1
         if spacing:

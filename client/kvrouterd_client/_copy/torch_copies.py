@@ -12,7 +12,7 @@ import numpy as np
 
 from kvrouterd_client._copy.devices import pinned_like, wait_for_copies
 from kvrouterd_client._copy.pinning import slice_edges
-from kvrouterd_client._wire import Bytes, Integers
+from kvrouterd_client._protocol.wire import Bytes, Integers
 
 
 def index(slots: Integers, device: Any) -> Any:

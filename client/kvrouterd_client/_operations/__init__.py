@@ -1,0 +1,1 @@
+"""Loads, stores, lookups and handoffs while they are in flight."""

@@ -1,0 +1,132 @@
+from kvrouterd_client._protocol.generated import common_pb2 as _common_pb2
+from kvrouterd_client._protocol.generated import engine_pb2 as _engine_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Pages(_message.Message):
+    __slots__ = ("hashes", "shelves", "model", "tenant", "hint_json")
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    SHELVES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    HINT_JSON_FIELD_NUMBER: _ClassVar[int]
+    hashes: _common_pb2.PageHashes
+    shelves: _containers.RepeatedCompositeFieldContainer[_engine_pb2.Register]
+    model: str
+    tenant: str
+    hint_json: str
+    def __init__(self, hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., shelves: _Optional[_Iterable[_Union[_engine_pb2.Register, _Mapping]]] = ..., model: _Optional[str] = ..., tenant: _Optional[str] = ..., hint_json: _Optional[str] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("status", "pages", "detail", "unreached")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    UNREACHED_FIELD_NUMBER: _ClassVar[int]
+    status: _common_pb2.Status
+    pages: int
+    detail: str
+    unreached: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, status: _Optional[_Union[_common_pb2.Status, str]] = ..., pages: _Optional[int] = ..., detail: _Optional[str] = ..., unreached: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PrefetchRequest(_message.Message):
+    __slots__ = ("pages",)
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    pages: Pages
+    def __init__(self, pages: _Optional[_Union[Pages, _Mapping]] = ...) -> None: ...
+
+class PrefetchResponse(_message.Message):
+    __slots__ = ("outcome",)
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    outcome: Outcome
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class PinRequest(_message.Message):
+    __slots__ = ("pages", "ttl_ms")
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    TTL_MS_FIELD_NUMBER: _ClassVar[int]
+    pages: Pages
+    ttl_ms: int
+    def __init__(self, pages: _Optional[_Union[Pages, _Mapping]] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
+
+class PinResponse(_message.Message):
+    __slots__ = ("outcome",)
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    outcome: Outcome
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class UnpinRequest(_message.Message):
+    __slots__ = ("pages",)
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    pages: Pages
+    def __init__(self, pages: _Optional[_Union[Pages, _Mapping]] = ...) -> None: ...
+
+class UnpinResponse(_message.Message):
+    __slots__ = ("outcome",)
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    outcome: Outcome
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class ReplicateRequest(_message.Message):
+    __slots__ = ("pages", "nodes")
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    pages: Pages
+    nodes: int
+    def __init__(self, pages: _Optional[_Union[Pages, _Mapping]] = ..., nodes: _Optional[int] = ...) -> None: ...
+
+class ReplicateResponse(_message.Message):
+    __slots__ = ("outcome",)
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    outcome: Outcome
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("max_bytes",)
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    max_bytes: int
+    def __init__(self, max_bytes: _Optional[int] = ...) -> None: ...
+
+class DrainResponse(_message.Message):
+    __slots__ = ("outcome",)
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    outcome: Outcome
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class ClearRequest(_message.Message):
+    __slots__ = ("model", "tenant", "namespace", "this_node_only")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    THIS_NODE_ONLY_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    tenant: str
+    namespace: bytes
+    this_node_only: bool
+    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., namespace: _Optional[bytes] = ..., this_node_only: bool = ...) -> None: ...
+
+class ClearResponse(_message.Message):
+    __slots__ = ("outcome",)
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    outcome: Outcome
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class ListShelvesRequest(_message.Message):
+    __slots__ = ("model", "tenant")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    tenant: str
+    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class ListShelvesResponse(_message.Message):
+    __slots__ = ("shelves", "address")
+    SHELVES_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    shelves: _containers.RepeatedCompositeFieldContainer[_engine_pb2.Register]
+    address: str
+    def __init__(self, shelves: _Optional[_Iterable[_Union[_engine_pb2.Register, _Mapping]]] = ..., address: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""The connection to a node: its stream and socket, its mapped pools, threads and deadlines."""

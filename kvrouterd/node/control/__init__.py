@@ -1,0 +1,1 @@
+"""What operators ask of a node: prefetch, pin, replicate, drain and clear."""

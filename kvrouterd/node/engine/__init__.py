@@ -1,0 +1,1 @@
+"""What engines ask of a node: sessions, registrations, stores, lookups and handoffs."""

@@ -1,0 +1,77 @@
+"""What the two ends of a link between nodes share."""
+
+import asyncio
+from collections.abc import Callable
+
+from kvrouterd.serving.streams import StreamError, check_version
+from kvrouterd.transport.worker import Endpoint, TransportError, Worker
+from kvrouterd_client._protocol.generated import peer_pb2
+from kvrouterd_client._protocol.wire import PROTOCOL_VERSION
+
+# A link with work in flight and no progress for this long is closed. UCX never notices a frozen peer.
+STALL_S = 2.0
+# The most that one pull may ask for, unless a single page is larger.
+MAX_PULL_BYTES = 64 << 20
+MAX_PULL_PAGES = 4096
+
+
+def frame(message: peer_pb2.Pull | peer_pb2.Pulled) -> memoryview:
+    body = message.SerializeToString()
+    return memoryview(len(body).to_bytes(4, "little") + body)
+
+
+def frame_buffer(pages: int) -> memoryview:
+    """Room for the largest Pull or Pulled of that many pages."""
+    return memoryview(bytearray(256 + 40 * pages))
+
+
+def unframe(buffer: memoryview) -> bytes:
+    return bytes(buffer[4 : 4 + int.from_bytes(buffer[:4], "little")])
+
+
+def greeting(incarnation: int, worker: Worker) -> peer_pb2.Greeting:
+    return peer_pb2.Greeting(
+        protocol_version=PROTOCOL_VERSION, incarnation=incarnation, ucx_address=worker.address
+    )
+
+
+def connect(worker: Worker, theirs: peer_pb2.Greeting) -> Endpoint:
+    check_version(theirs.protocol_version)
+    try:
+        return worker.connect(theirs.ucx_address)
+    except TransportError as error:
+        raise ValueError(str(error)) from None
+
+
+class Watchdog:
+    """Counts a link's work in flight, and sleeps while there is none."""
+
+    def __init__(self, stall_s: float, progressed_at_s: Callable[[], float]) -> None:
+        self.in_flight = 0
+        self._stall_s = stall_s
+        self._progressed_at_s = progressed_at_s
+        self._loop = asyncio.get_running_loop()
+        self._busy = asyncio.Event()
+        self._busy_since_s = 0.0
+
+    @property
+    def quiet_s(self) -> float:
+        """How long work has been in flight without progress."""
+        return self._loop.time() - max(self._busy_since_s, self._progressed_at_s()) if self.in_flight else 0
+
+    def began(self) -> None:
+        if not self.in_flight:
+            self._busy_since_s = self._loop.time()
+            self._busy.set()
+        self.in_flight += 1
+
+    def ended(self) -> None:
+        self.in_flight -= 1
+        if not self.in_flight:
+            self._busy.clear()
+
+    async def watch(self) -> None:
+        while (quiet_s := self.quiet_s) < self._stall_s:
+            await asyncio.sleep(self._stall_s - quiet_s)
+            await self._busy.wait()
+        raise StreamError(f"no progress for {self._stall_s:g} s")

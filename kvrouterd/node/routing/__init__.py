@@ -1,0 +1,1 @@
+"""What a node tells the routers, and what it asks them."""

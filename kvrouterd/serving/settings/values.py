@@ -1,0 +1,107 @@
+"""Values as people type them."""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+
+from kvrouterd.serving.address import Address
+from kvrouterd.serving.settings.fields import Kind
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+_DURATION = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(ms|s|m|min|h)?\s*", re.ASCII)
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def size_bytes(text: str) -> int:
+    if not (match := _SIZE.fullmatch(text)):
+        raise ValueError(f"{text!r} is not a size, such as 512MiB or 8GB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    size = int(Decimal(number) * (1024 if binary else 1000) ** power)
+    if not 4096 <= size < 1 << 60:
+        raise ValueError(f"{text!r} is {size} bytes, but a size must be at least 4KiB and under 1EiB")
+    return size
+
+
+def duration_s(text: str) -> float:
+    if not (match := _DURATION.fullmatch(text)):
+        raise ValueError(f"{text!r} is not a duration, such as 500ms or 10s")
+    seconds = float(match[1]) * _SECONDS_PER_UNIT[match[2] or "s"]
+    if not 0.2 <= seconds <= 86400:
+        raise ValueError(f"{text!r} must be between 200ms and 24h")
+    return seconds
+
+
+def size_text(size: int) -> str:
+    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if not size % (1 << power):
+            return f"{size >> power}{unit}"
+    return str(size)
+
+
+def rounded_size(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{size:.0f} B"
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"{text!r} is not true or false")
+    return text.lower() in ("true", "yes", "on", "1")
+
+
+def path(text: str) -> Path:
+    if not text or "\0" in text:
+        raise ValueError(f"{text!r} is not a path")
+    return Path(text).absolute()
+
+
+def page_counts(text: str) -> list[int]:
+    counts = [each.strip() for each in text.split(",")]
+    if not all(re.fullmatch(r"[1-9]\d{0,8}", count) for count in counts):
+        raise ValueError(f"{text!r} is not a list of page counts, such as 7500 or 250,2500,25000")
+    return [int(count) for count in counts]
+
+
+def weight(text: str) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", text):
+        raise ValueError(f"{text!r} is not a weight of 0 or more, such as 1.5")
+    return float(text)
+
+
+def index_url(text: str) -> str:
+    if text != "memory" and not text.startswith(("redis://", "rediss://")):
+        raise ValueError("it must be `memory`, or a URL that starts with redis:// or rediss://")
+    return text
+
+
+def http_url(text: str) -> str:
+    if text and not re.fullmatch(r"https?://[^\s/]\S{0,1000}", text):
+        raise ValueError(f"{text!r} is not a URL, such as http://10.0.0.5:8000")
+    return text.rstrip("/")
+
+
+def label(text: str) -> str:
+    if len(text.encode()) > 512:
+        raise ValueError("it must be at most 512 bytes")
+    return text
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"cuda:(0|[1-9]\d?)|cpu", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a GPU, such as cuda:0")
+    return text
+
+
+DEVICE = Kind("DEVICE", device)
+ADDRESS = Kind("HOST:PORT", Address.parse)
+DIRECTORY = Kind("DIR", path)
+DURATION = Kind("TIME", duration_s, lambda seconds: f"{seconds:g}s")
+FILE = Kind("FILE", path)
+HTTP_URL = Kind("URL", http_url)
+INDEX_URL = Kind("URL", index_url, lambda url: re.sub(r"(?<=//).*(?=@)|(?<=password=)[^&]*", "***", url))
+NAME = Kind("NAME", label)
+SIZE = Kind("SIZE", size_bytes, size_text)
+SWITCH = Kind("", switch, lambda on: str(on).lower())
+TEXT = Kind("TEXT", label)
+WEIGHT = Kind("N", weight, lambda value: f"{value:g}")

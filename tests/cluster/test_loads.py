@@ -1,0 +1,209 @@
+"""How loads end, share transfers, mix sources and meet busy owners, and what owners give back."""
+
+import asyncio
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from kvrouterd.node.memory.memory import Memory
+from kvrouterd.node.metrics import NodeMetrics
+from kvrouterd.node.peers import owner, packing, reader, reply
+from kvrouterd.node.peers.links import Links
+from kvrouterd.pools.pools import open_pools
+from kvrouterd_client._protocol.generated import common_pb2, engine_pb2, peer_pb2
+from kvrouterd_client._protocol.identity import Shard, ShelfSpec
+from kvrouterd_client._protocol.wire import join_hashes
+from tests.support import (
+    MIB,
+    PAGE_BYTES,
+    Engine,
+    RawSession,
+    claimed,
+    eventually,
+    flip_bit,
+    frozen,
+    moved,
+    new_hashes,
+    summary,
+    with_transport,
+)
+
+
+def start_streamed_load(session, engine, hashes, timeout_ms):
+    session.tell(0, stream_pages=True)
+    session.ask(1, register=engine.cache._layout.specs[0].to_message())
+    session.tell(2, load=engine_pb2.Load(shelf=1, hashes=join_hashes(hashes), timeout_ms=timeout_ms))
+
+
+def events_until_closed(session):
+    session.send(None)
+    return [event for response in session._call for event in response.events]
+
+
+def test_a_streamed_load_that_meets_a_corrupt_page_ends_once(connect, fleet):
+    hashes = (engine := Engine(connect(fleet.a), 8)).publish(8)
+    flip_bit(fleet.a, engine.kv[1, 3, :32])
+    with RawSession(fleet.a) as session:
+        start_streamed_load(session, engine, hashes, 5000)
+        events = events_until_closed(session)
+    assert sum(len(event.chunk.data) for event in events) == 3 * PAGE_BYTES
+    ends = [(event.end.status, event.end.pages) for event in events if event.HasField("end")]
+    assert ends == [(common_pb2.STATUS_CORRUPT, 3)]
+
+
+def test_a_streamed_load_whose_reader_pauses_ends_with_the_pages_that_it_sent(connect, fleet):
+    hashes = (engine := Engine(connect(fleet.a), 3, 24 * MIB)).publish(3)
+    with RawSession(fleet.a, ("grpc.http2.bdp_probe", 0)) as session:
+        start_streamed_load(session, engine, hashes, 200)
+        eventually(lambda: "taking back its claims" in fleet.a.log)
+        events = events_until_closed(session)
+    pages = sum(len(event.chunk.data) for event in events) // (24 * MIB)
+    ends = [(event.end.status, event.end.pages) for event in events if event.HasField("end")]
+    assert pages < 3 and ends == [(common_pb2.STATUS_TIMEOUT, pages)]
+
+
+def test_a_load_that_joins_a_transfer_keeps_its_own_piece_limit(connect, fleet):
+    writer, first = Engine(connect(fleet.a), 128), Engine(connect(fleet.b), 128)
+    first.wait_for(hashes := writer.publish(128))
+    assert summary(first.load(hashes[:1], keep=False)) == (1, "ok")
+    first.wait_for(hashes)
+    with RawSession(fleet.b) as session:
+        with frozen(fleet.a.process):
+            load = first.load(hashes, keep=False)
+            eventually(lambda: claimed(fleet.b) == 128)  # In pieces of 2, 4 and 2 MiB.
+            start_streamed_load(session, first, hashes, 5000)
+            session.ask(3, lookup=engine_pb2.Lookup(shelves=[1], hashes=join_hashes(hashes), timeout_ms=5000))
+        sizes = [len(event.chunk.data) for event in events_until_closed(session) if event.HasField("chunk")]
+    assert summary(load) == (128, "ok") and sizes == [2 * MIB] * 4
+
+
+def test_a_pinned_page_that_is_found_corrupt_is_no_longer_pinned(connect, cluster):
+    node = cluster.node(MIB, None)
+    node.wait_ready()
+    hashes = (engine := Engine(connect(node), 2)).publish(2)
+    assert summary(engine.cache.pin(hashes, 3600)) == (2, "ok")
+    flip_bit(node, engine.kv[0, 1, :32])
+    assert summary(engine.load(hashes)) == (1, "corrupt")
+    assert node.metric("kvrouterd_pinned_pages") == 1
+    assert summary(engine.cache.unpin(hashes)) == (1, "ok")
+    assert node.metric("kvrouterd_pool_used_bytes") == PAGE_BYTES
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_pages_that_alternate_between_here_and_a_peer_come_in_a_few_pulls(connect, fleet, layerwise):
+    there, here, engine = (Engine(connect(node), 512, 4096) for node in (fleet.a, fleet.b, fleet.b))
+    here.kv[:], hashes = there.kv, new_hashes(512)
+    for writer, first in ((there, 0), (here, 1)):
+        assert summary(writer.cache.store(hashes[first::2], range(first, 512, 2))) == (256, "ok")
+    engine.wait_for(hashes)
+
+    def counts():
+        pulls = fleet.a.metric("kvrouterd_operations_total", op="source_write")
+        return np.array([pulls, moved(fleet.b, "local_deliver"), moved(fleet.b, "remote_deliver")])
+
+    before = counts()
+    assert summary(engine.load(hashes, keep=False, layerwise=layerwise)) == (512, "ok")
+    eventually(lambda: not claimed(fleet.a))
+    assert engine.has_pages_of(there, 512)
+    assert (counts() - before).tolist() == [3 if layerwise else 1, MIB, MIB]
+
+
+def test_a_corrupt_local_page_among_a_peers_is_fetched_from_that_peer(connect, fleet):
+    there, here, engine = (Engine(connect(node), 8) for node in (fleet.a, fleet.b, fleet.b))
+    here.kv[:], hashes = there.kv, there.publish(8)
+    engine.wait_for(hashes)
+    assert summary(here.cache.store(hashes[1::2], range(1, 8, 2))) == (4, "ok")
+    flip_bit(fleet.b, here.kv[2, 3, :32])
+    assert summary(engine.load(hashes, keep=False)) == (8, "ok") and engine.has_pages_of(there, 8)
+
+
+def test_a_busy_owner_is_asked_again_and_then_named(connect, cluster, tmp_path):
+    router = cluster.router()
+    a, b = cluster.node(4 * MIB, router, "--disk-pool", f"{tmp_path}=64MiB"), cluster.node(4 * MIB, router)
+    cluster.wait_ready()
+    writer, engine = Engine(connect(a), 64), Engine(connect(b), 4)
+    hashes = writer.publish(4)
+    for _ in range(4):
+        writer.publish(32)
+    engine.wait_for(hashes)
+    eventually(lambda: not claimed(a))
+    unfinished = writer.store(new_hashes(64), timeout=60, layerwise=True)
+    eventually(lambda: claimed(a) == 64)
+    result = engine.load(hashes, timeout=1).result()
+    assert (result.pages, result.status) == (0, "unavailable") and f"{a.listen} is busy" in result.detail
+    refusals = a.metric("kvrouterd_operations_total", op="source_write", outcome="full")
+    load = engine.load(hashes, timeout=60)
+    eventually(
+        lambda: a.metric("kvrouterd_operations_total", op="source_write", outcome="full") > refusals + 1
+    )
+    unfinished.cancel()
+    assert summary(load) == (4, "ok") and engine.has_pages_of(writer, 4)
+
+
+def test_packing_buffers_are_reused_and_then_unmapped(monkeypatch):
+    monkeypatch.setattr(packing, "_IDLE_S", 0.01)
+
+    def is_mapped(address):
+        ranges = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
+        return any(int(start, 16) <= address < int(end, 16) for start, end in ranges)
+
+    async def scenario():
+        buffers = packing.PackingBuffers()
+        buffers.give_back(first := buffers.take(40 * MIB))
+        assert buffers.take(33 * MIB) is first and buffers.spare_bytes == 192 * MIB
+        buffers.give_back(first)
+        middle = first.ctypes.data + 32 * MIB
+        del first
+        while is_mapped(middle):
+            await asyncio.sleep(0.01)
+
+    asyncio.run(asyncio.wait_for(scenario(), 20))
+
+
+def test_an_owner_packs_a_large_pull_off_the_event_loop_and_within_its_budget(monkeypatch, tmp_path):
+    threads, pack_rows = [], reply.pack_rows
+    monkeypatch.setattr(
+        reply, "pack_rows", lambda *given: threads.append(threading.get_ident()) or pack_rows(*given)
+    )
+    monkeypatch.setattr(packing, "_BUDGET_BYTES", 4 * MIB)
+
+    async def scenario(pools):
+        memory, sent, hashes = Memory(pools, "lru", {}, lambda *_: None), asyncio.Queue(), new_hashes(6)
+        shelf = memory.shelves.of_spec(ShelfSpec({}, Shard(), (MIB,)))
+        memory.seal(memory.reserve(shelf, 6, memory.host), hashes, np.zeros((6, 1), np.uint64))
+        endpoint = SimpleNamespace(
+            send=lambda messages, *_: sent.put_nowait(messages), receive=lambda *_, **__: None
+        )
+        link = owner._LinkToReader(memory, packing.PackingBuffers(), NodeMetrics(), endpoint, None)
+        link._answer(
+            peer_pb2.Pull(shelf_id=shelf.spec.id, hashes=join_hashes(hashes[::-1]), message_pages=[2, 2, 2])
+        )
+        frame, *messages = await sent.get()
+        answer = peer_pb2.Pulled.FromString(bytes(frame[4:]))
+        assert (answer.pages, answer.may_have_more) == (4, True)
+        assert list(map(len, messages)) == [2 * MIB, 2 * MIB, 0]
+        assert len(threads) == 1 and threads[0] != threading.get_ident()
+
+    with open_pools(tmp_path, 8 * MIB, {}, {}, 1, False, True) as pools:
+        asyncio.run(scenario(pools))
+
+
+def test_an_idle_link_is_closed_and_is_no_failure(fleet, monkeypatch):
+    monkeypatch.setattr(reader, "_IDLE_S", 0.5)
+    with RawSession(fleet.a) as session:
+        incarnation = session.welcome.incarnation
+
+    async def scenario(transport):
+        metrics = NodeMetrics()
+        links = Links(lambda *rest: reader.LinkToOwner(transport, metrics, 1, *rest), transport.pace)
+        links.to(incarnation, fleet.a.listen)
+        for count in (1, 0):
+            while len(links.live()) != count:
+                await asyncio.sleep(0.01)
+        assert not links.is_suspect(incarnation, fleet.a.listen)
+        assert metrics.registry.get_sample_value("kvrouterd_peer_failures_total") == 0
+
+    with_transport(scenario)
