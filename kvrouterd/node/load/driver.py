@@ -149,6 +149,7 @@ class Load:
     def close(self, status: int, has_lapsed: bool = False) -> None:
         """Ends every claim. The client must have finished reading, or been told that its claims lapsed."""
         self._handle(m.Closed(has_lapsed))
+        self._set_timer(math.inf)
         self._cache.close()
         metrics = self._loads.metrics
         metrics.load_pages["none"] += len(self.hashes) - self._counted_pages
@@ -195,21 +196,24 @@ class Load:
         match instruction:
             case m.Acquire():
                 self._acquire(instruction)
-            case m.Deliver(ClaimedPiece() as piece):
+            case m.Deliver():
+                piece = cast(ClaimedPiece, instruction.piece)
                 self._outbox.append(event := engine_pb2.Event())
                 piece.describe(self._loads.memory, event.chunk)
                 self._unnoted.append(piece)
-            case m.Drop(ClaimedPiece() as piece):
+            case m.Drop():
+                piece = cast(ClaimedPiece, instruction.piece)
                 if piece in self._in_flight:
                     self._in_flight.remove(piece)
                 for batch in filter(None, (piece.batch, piece.local)):
                     self._loads.batches.leave(batch, piece)
             case m.Stop():
                 self._stop()
-            case m.End(status, pages, detail):
-                self._outbox.append(
-                    engine_pb2.Event(end={"status": status, "pages": pages, "detail": detail})
-                )
+            case m.End():
+                self._outbox.append(event := engine_pb2.Event())
+                event.end.status = instruction.status
+                event.end.pages = instruction.pages
+                event.end.detail = instruction.detail
             case m.Locate():
                 self._loads.memory.space_queue.leave(self._space)
                 self._locating = spawn(self._locate())
@@ -347,6 +351,5 @@ class Load:
     def _stop(self) -> None:
         self._loads.acquiring.pop(self, None)
         self._loads.memory.space_queue.leave(self._space)
-        self._set_timer(math.inf)
         if self._locating:
             self._locating.cancel()

@@ -237,9 +237,10 @@ class LoadMachine:
         """Ends a waiting load whose time is up, or else says when to look again."""
         deadline_s = self._deadline_s - (1 - _BUSY_SHARE) * self.terms.timeout_s * bool(self._busy)
         if not _is_due(deadline_s, now_s):
-            alarms = [deadline_s, now_s + self._patience_s(1 / 3) / 4]
-            alarms += [self._evict_at_s or 0, self._full_at_s or 0, self._busy[0] if self._busy else 0]
-            self.wake_at_s = min((each for each in alarms if not _is_due(each, now_s)), default=deadline_s)
+            self.wake_at_s = min(deadline_s, now_s + max(_TICK_S, self._patience_s(1 / 3) / 4))
+            for at_s in (self._evict_at_s, self._full_at_s, self._busy[0] if self._busy else None):
+                if at_s and not _is_due(at_s, now_s):
+                    self.wake_at_s = min(self.wake_at_s, at_s)
         elif self._busy:
             self._stop(self._delivered_pages, common_pb2.STATUS_UNAVAILABLE, self._busy[1])
         else:
