@@ -22,9 +22,9 @@ $(BIN)/pip:
 .venv/.installed: EXTRAS := '.[dev]'
 .venv/.demo: EXTRAS := '.[demo]' $(DEMO_PINS)
 .venv/.installed .venv/.demo: pyproject.toml | $(BIN)/pip
-	@# UCXX's builds for CUDA 12 and 13 share their files, so the other one must go first.
-	@$(BIN)/pip list --format=freeze | grep -oE '^(lib)?(ucxx?|rmm)[-_]cu1[23]' | \
-	  grep -v "cu$${KVROUTERD_CUDA:-13}" | xargs -r $(BIN)/pip uninstall --quiet --yes
+	@# UCXX's builds for CUDA 12 and 13 share their files, so if the other one is there, all must go first.
+	@builds=$$($(BIN)/pip list --format=freeze | grep -oE '^(lib)?(ucxx?|rmm)[-_]cu1[23]'); \
+	  if printf %s "$$builds" | grep -qv "cu$${KVROUTERD_CUDA:-13}"; then $(BIN)/pip uninstall --quiet --yes $$builds; fi
 	$(BIN)/pip install --quiet --no-compile --editable $(EXTRAS)
 	@# Compiles only the modules that are used, which is a small part of torch and transformers.
 	@$(BIN)/python -c 'import kvrouterd.cli.daemons, kvrouterd.node.daemon, kvrouterd.router.daemon, ucxx'

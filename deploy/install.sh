@@ -9,6 +9,7 @@ prefix=$(realpath -m "$1") source=$(realpath "$(dirname "$0")/..")
 
 # UCXX's builds for CUDA 12 and 13 share their files, so an upgrade stays with the one that is there.
 installed=$("$prefix/bin/python" -m pip list --format=freeze 2>/dev/null | sed -nE 's/^ucxx[-_]cu([0-9]+)=.*/\1/p' || true)
+[[ $installed != *$'\n'* ]] || { echo "$prefix has UCXX for two CUDAs: remove it" >&2 && exit 1; }
 export KVROUTERD_CUDA=${KVROUTERD_CUDA:-${installed:-13}}
 [[ $KVROUTERD_CUDA = "${installed:-$KVROUTERD_CUDA}" ]] ||
   { echo "$prefix is for CUDA $installed: remove it, or choose another PREFIX" >&2 && exit 1; }

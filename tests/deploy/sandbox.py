@@ -92,6 +92,9 @@ class Image:
             for source in sources:
                 assert f"!{source}" in (ROOT / ".dockerignore").read_text().split()
                 run("cp", "-r", f"{ROOT / source}/." if (ROOT / source).is_dir() else ROOT / source, folder)
+        elif word == "WORKDIR":
+            self.settings[word] = rest
+            (self.layer / rest[1:]).mkdir(parents=True, exist_ok=True)
         elif word == "ENV":
             for name, value in (each.split("=") for each in rest.split()):
                 self.environment[name] = value.replace("$PATH", _SYSTEM_PATH)
