@@ -13,6 +13,7 @@ from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers import owner, packing, reader, reply
 from kvrouterd.node.peers.links import Links
 from kvrouterd.pools.pools import open_pools
+from kvrouterd.serving.hints import write_hint
 from kvrouterd_client._protocol.generated import common_pb2, engine_pb2, peer_pb2
 from kvrouterd_client._protocol.identity import Shard, ShelfSpec
 from kvrouterd_client._protocol.wire import join_hashes
@@ -111,6 +112,35 @@ def test_pages_that_alternate_between_here_and_a_peer_come_in_a_few_pulls(connec
     assert (counts() - before).tolist() == [3 if layerwise else 1, MIB, MIB]
 
 
+@pytest.mark.parametrize("has_landed", [False, True])
+def test_a_second_load_of_alternating_pages_takes_them_in_a_few_chunks(connect, fleet, has_landed):
+    there, here = Engine(connect(fleet.a), 256, 4096), Engine(connect(fleet.b), 256, 4096)
+    here.kv[:], hashes = there.kv, new_hashes(256)
+    for writer, first in ((there, 0), (here, 1)):
+        assert summary(writer.cache.store(hashes[first::2], range(first, 256, 2))) == (128, "ok")
+    here.wait_for(hashes)
+    assert summary(here.load(hashes[:1], keep=False)) == (1, "ok")
+    here.wait_for(hashes)
+    with RawSession(fleet.b) as first, RawSession(fleet.b) as second:
+        with frozen(fleet.a.process):
+            first.ask(1, register=here.cache._layout.specs[0].to_message())
+            claim = engine_pb2.Load(
+                shelf=1, hashes=join_hashes(hashes), timeout_ms=9000, hold_ms=9000, keep=False
+            )
+            first.tell(2, load=claim)
+            eventually(lambda: claimed(fleet.b) >= 255)
+            if not has_landed:
+                start_streamed_load(second, here, hashes, 9000)
+                second.ask(
+                    3, lookup=engine_pb2.Lookup(shelves=[1], hashes=join_hashes(hashes[1:2]), timeout_ms=5000)
+                )
+        if has_landed:
+            eventually(lambda: fleet.b.metric("kvrouterd_pool_used_bytes") >= MIB and not claimed(fleet.a))
+            start_streamed_load(second, here, hashes, 9000)
+        sizes = [len(event.chunk.data) for event in events_until_closed(second) if event.HasField("chunk")]
+    assert sum(sizes) == MIB and len(sizes) <= 2
+
+
 def test_a_corrupt_local_page_among_a_peers_is_fetched_from_that_peer(connect, fleet):
     there, here, engine = (Engine(connect(node), 8) for node in (fleet.a, fleet.b, fleet.b))
     here.kv[:], hashes = there.kv, there.publish(8)
@@ -120,11 +150,45 @@ def test_a_corrupt_local_page_among_a_peers_is_fetched_from_that_peer(connect, f
     assert summary(engine.load(hashes, keep=False)) == (8, "ok") and engine.has_pages_of(there, 8)
 
 
-def test_a_busy_owner_is_asked_again_and_then_named(connect, cluster, tmp_path):
+def test_a_chunk_with_local_pages_names_no_source_that_an_older_client_would_blame(connect, fleet):
+    there, here = Engine(connect(fleet.a), 7), Engine(connect(fleet.b), 7)
+    here.wait_for(hashes := there.publish(7))
+    assert summary(here.cache.store(hashes[1::2], range(1, 7, 2))) == (3, "ok")
+    with RawSession(fleet.b) as session:
+        start_streamed_load(session, here, hashes, 5000)
+        (chunk,) = [event.chunk for event in events_until_closed(session) if event.HasField("chunk")]
+    assert list(chunk.were_here) == [0, 1, 0, 1, 0, 1, 0] and chunk.source_of_others and not chunk.source
+
+
+def test_a_claim_that_waits_at_its_limit_does_not_hold_up_a_load(connect, cluster):
+    router = cluster.router()
+    a, b = cluster.node(16 * MIB, router), cluster.node(12 * MIB, router)
+    cluster.wait_ready()
+    writer, engine = Engine(connect(a), 144), Engine(connect(b), 144)
+    held, waiting, wanted = writer.publish(144), writer.publish(4), writer.publish(4)
+    for hashes in (held, waiting, wanted):
+        engine.wait_for(hashes)
+
+    def load_passes_a_claim():
+        # The load has less patience than the claim, so behind it, it would end as full.
+        with engine.cache.claim(waiting) as claim:
+            engine.cache.lookup(held)  # The node answers it after it has seen the claim.
+            result = summary(engine.load(wanted, timeout=0.4, keep=False))
+            assert summary(claim) == (0, "full")
+        return result == (4, "ok")
+
+    with engine.cache.claim(held, hold=60) as first:
+        assert summary(first) == (144, "ok")
+        eventually(load_passes_a_claim)
+
+
+@pytest.fixture
+def busy(connect, cluster, tmp_path):
+    """Node `a` has four pages on its disk, and an unfinished store that fills its memory."""
     router = cluster.router()
     a, b = cluster.node(4 * MIB, router, "--disk-pool", f"{tmp_path}=64MiB"), cluster.node(4 * MIB, router)
     cluster.wait_ready()
-    writer, engine = Engine(connect(a), 64), Engine(connect(b), 4)
+    writer, engine = Engine(connect(a), 64), Engine(connect(b), 16)
     hashes = writer.publish(4)
     for _ in range(4):
         writer.publish(32)
@@ -132,6 +196,28 @@ def test_a_busy_owner_is_asked_again_and_then_named(connect, cluster, tmp_path):
     eventually(lambda: not claimed(a))
     unfinished = writer.store(new_hashes(64), timeout=60, layerwise=True)
     eventually(lambda: claimed(a) == 64)
+    yield SimpleNamespace(router=router, a=a, writer=writer, engine=engine, hashes=hashes, store=unfinished)
+    unfinished.cancel()
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_a_busy_owner_does_not_cost_the_pages_before_its_own(busy, layerwise):
+    hashes = busy.engine.publish(10) + busy.hashes
+    assert summary(busy.engine.load(hashes, timeout=3, layerwise=layerwise)) == (10, "unavailable")
+
+
+def test_a_load_that_a_hint_sends_to_a_busy_owner_asks_the_router_for_another(connect, cluster, busy):
+    other = cluster.node(4 * MIB, busy.router)
+    other.wait_ready()
+    assert summary(Engine(connect(other), 4).store(busy.hashes)) == (4, "ok")
+    # A hint wins over what earlier lookups found, so the busy owner is asked first.
+    hint = write_hint(busy.a.listen, busy.hashes)
+    eventually(lambda: summary(busy.engine.load(busy.hashes, timeout=3, keep=False, hint=hint)) == (4, "ok"))
+    assert busy.a.metric("kvrouterd_operations_total", op="source_write", outcome="full")
+
+
+def test_a_busy_owner_is_asked_again_and_then_named(busy):
+    a, writer, engine, hashes, unfinished = busy.a, busy.writer, busy.engine, busy.hashes, busy.store
     result = engine.load(hashes, timeout=1).result()
     assert (result.pages, result.status) == (0, "unavailable") and f"{a.listen} is busy" in result.detail
     refusals = a.metric("kvrouterd_operations_total", op="source_write", outcome="full")

@@ -135,6 +135,7 @@ class Reader:
         self._held, self._unread, self._delivered, self._read = deque(), deque(), [0] * shelf.bands, 0
         timeout_s = random.choice([0.1, 1, 3])
         self._deadline_s = self._loop.time() + timeout_s
+        self._failed_copies = node.memory.pools.failed_copies
         request = engine_pb2.Load(
             hashes=join_hashes(hashes),
             timeout_ms=int(1000 * timeout_s),
@@ -179,11 +180,21 @@ class Reader:
         assert chunk.first_page == self._delivered[chunk.first_band], "a chunk is out of order"
         assert pages == 1 or 8 * pages * chunk.bands <= (self._limit_bytes or 1 << 30), "a piece is too large"
         self._seen["mixed piece"] += bool(chunk.were_here)
+        if chunk.source and bands.stop == self._shelf.bands:
+            self._check_assembled(chunk.first_page, pages)
         for band in bands:
             self._delivered[band] += pages
         self._held.append(chunk)
         self._unread.append(chunk)
         self._loop.call_later(self._random.choice([0, 0.01, 0.01, 0.2, 2]), self._read_next)
+
+    def _check_assembled(self, first_page, pages):
+        """A page that is to be kept must be so by its last band, unless a copy failed or a band was here."""
+        assembly = self._load._cache.assembly
+        if assembly and self._memory.pools.failed_copies == self._failed_copies:
+            for page in range(first_page, first_page + pages):
+                if assembly._is_added[page, :-1].all() and assembly._bands_held[page] >= 0:
+                    assert assembly._rows[page] < 0, "a page was delivered before it was kept"
 
     def _read_next(self):
         if self._is_closed:

@@ -10,6 +10,7 @@ import pytest
 from kvrouterd.node.load import messages
 from kvrouterd.node.load.driver import Loads
 from kvrouterd.node.load.machine import LoadMachine, State
+from kvrouterd.node.memory.assembly import Assembly
 from kvrouterd.node.memory.transient import TransientPages
 from kvrouterd.node.routing.inventory import Inventory
 from kvrouterd.router.directory import MemoryDirectory
@@ -142,6 +143,10 @@ BUGS = {
     ),
     "a page moved unwritten": (instead(world.Pools, "copy_on_thread", nothing_awaited), "other bytes"),
     "fetched pages never freed": (instead(TransientPages, "_review", nothing), "neither kept nor freed"),
+    "a last band ahead of its copy": (
+        instead(Assembly, "when_copied", lambda _original, _, then: then()),
+        "before it was kept",
+    ),
     "pieces kept at a rewind": (machine_that(never_drop_at_a_rewind), "claim has leaked"),
     "an end before the last send": (machine_that(end_before_the_last_is_sent), "other pages than were"),
     "a piece delivered in flight": (machine_that(deliver_what_did_not_land), "other bytes"),

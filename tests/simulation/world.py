@@ -81,11 +81,15 @@ class Pools:
     def message(self, offset, size_bytes):
         return np.asarray(self.view(offset, size_bytes))
 
+    failed_copies = 0
+
     async def copy_on_thread(self, targets, sources, size_bytes):
         await asyncio.sleep(self._random.uniform(0, 0.5))
         for target, source in zip(targets, sources, strict=True):
             self.view(target, size_bytes)[:] = self.view(source, size_bytes)
-        return self._random.random() < 0.9
+        is_done = self._random.random() < 0.9
+        self.failed_copies += not is_done
+        return is_done
 
 
 class Node:

@@ -159,7 +159,7 @@ class LegLoad:
                     return None
                 self._corrupt_page = intact_stop
                 was_here = chunk.were_here and chunk.were_here[intact_stop - first_page]
-                self._bad_copies.append((0 if was_here else chunk.source, intact_stop))
+                self._bad_copies.append((0 if was_here else _peer_of(chunk), intact_stop))
                 return self._try_again(Status.CORRUPT, "")
             if self.valid_pages[-1] == len(self.leg.hashes):
                 return self.finish(Status.OK, "")
@@ -188,7 +188,9 @@ class LegLoad:
             bands,
             in_place=bool(self._options.hold_s) or chunk.in_place,
             wants_digests=session.verify_checksums,
-            threads=threads_for((stop - start) * row_bytes, is_node_busy=bool(chunk.source) and not is_last),
+            threads=threads_for(
+                (stop - start) * row_bytes, is_node_busy=bool(_peer_of(chunk)) and not is_last
+            ),
             stop=load.stop_flag,
             engine_events=load.engine_events,
         )
@@ -236,3 +238,8 @@ class LegLoad:
             self._load.session.signal(message, may_overtake=self._arrived_id == self._operation_id)
             self._load.session.forget(self._operation_id)
             self._operation_id = None
+
+
+def _peer_of(chunk: engine_pb2.Chunk) -> int:
+    """The incarnation that sent any of the chunk's pages, or 0."""
+    return chunk.source or chunk.source_of_others

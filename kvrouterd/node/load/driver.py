@@ -219,7 +219,10 @@ class Load:
                 self._locating = spawn(self._locate())
             case m.WaitForSpace(is_blocked):
                 self._space.size_bytes = 0 if is_blocked else max(self._sizes.usual_bytes, self._next_bytes())
-                self._loads.memory.space_queue.join(self._space, is_blocked)
+                memory = self._loads.memory
+                # A claim at its limit could not use free space, so it does not hold up the loads that can.
+                is_at_limit = self.is_claim and not memory.spare_pages(self.shelf)
+                memory.space_queue.join(self._space, is_blocked and not is_at_limit)
                 if not is_blocked:
                     self.wake()  # The lower tier may be unable to help.
             case m.GiveUp(ClaimedPiece(batch=batch)) if batch.link:
@@ -263,7 +266,7 @@ class Load:
             batch.users[piece] = partial(self._on_landed, piece)
             batch.linger |= self._request.linger
         if piece.batch.has_landed:
-            self._inbox.appendleft(piece.landing(self._loads.memory, self._space.region))
+            self._report(piece, piece.landing(self._loads.memory, self._space.region), self._inbox.appendleft)
         else:
             self._in_flight.append(piece)
         self._inbox.appendleft(m.Acquired(piece))
@@ -278,7 +281,18 @@ class Load:
             # A link's failure may have been found by another load, in the middle of its own step.
             self._loop.call_soon(self._handle, landed)
         else:
-            self._handle(landed)
+            self._report(piece, landed, self._handle)
+
+    def _report(self, piece: ClaimedPiece, landed: m.Landed, tell: Callable[[m.Landed], None]) -> None:
+        """A last band waits until its pages are assembled, so that they are kept when the load returns."""
+        assembly = self._cache.assembly
+        if not assembly or piece.batch.shelf.band != self._machine.terms.passes - 1:
+            tell(landed)
+            return
+        batch, taken, pages = list(piece.parts())[-1]
+        pages = pages[pages < piece.first_page + landed.pages]
+        assembly.add(piece.band, pages, batch.rows[taken][: len(pages)], batch.linger)
+        assembly.when_copied(partial(self._handle, landed))
 
     def _flush(self) -> None:
         """The receiver is told first, so that the bookkeeping overlaps its copy."""
@@ -303,7 +317,7 @@ class Load:
                 # A whole page is kept where it landed, and not where this load had it copied to.
                 if batch.origin is not None and batch.shelf.band is None:
                     rows = batch.origin[taken]
-                self._cache.fetched(batch.shelf, rows, pages)
+                self._cache.fetched(batch.shelf, rows, pages, batch.linger)
             elif batch.origin is not None and batch.shelf.band is None:
                 self._cache.staged(batch.origin[taken], rows)
 

@@ -21,6 +21,8 @@ _PATIENCE_S = 0.5
 _BUSY_RETRY_S = 0.05
 # A load gives a busy owner this much of its timeout, so that the cause reaches the client in time.
 _BUSY_SHARE = 0.9
+# A layer-wise load gives it less, since its later bands of the earlier pages have yet to come.
+_LAYERWISE_BUSY_SHARE = 0.5
 # The event loop's timers are this coarse.
 _TICK_S = 0.001
 
@@ -206,6 +208,10 @@ class LoadMachine:
         """With nothing ahead, picks what to wait for. Returns False if it cut the load short instead."""
         refusal = self._refusal
         if refusal is None:
+            give_up_at_s = self._deadline_s - (1 - _LAYERWISE_BUSY_SHARE) * self.terms.timeout_s
+            if self._busy and self._band + 1 < self.terms.passes and _is_due(give_up_at_s, now_s):
+                self._cut_short(common_pb2.STATUS_UNAVAILABLE, self._busy[1])
+                return False
             self.state = State.RUNNING if self._busy else State.WAITING_FOR_CLIENT
         elif refusal.obstacle is Obstacle.NO_SOURCE:
             if not self._owners.may_be_more:

@@ -19,6 +19,8 @@ class OwnerChoice:
         self.failure = ""
         self._difference = ""
         self._owners: list[Owner] = []
+        # Busy owners from a guess or a hint, until the router has named any others.
+        self._set_aside: list[Owner] = []
         self._current: Owner | None = None
         # By incarnation.
         self._failures: dict[int, int] = {}
@@ -28,7 +30,9 @@ class OwnerChoice:
         self.may_be_more = event.is_partial
         self.failure = event.failure or self.failure
         self._difference = event.difference
-        self._owners = event.owners
+        named = {owner.incarnation for owner in event.owners}
+        self._owners = event.owners + [owner for owner in self._set_aside if owner.incarnation not in named]
+        self._set_aside = []
         self._current = None
 
     def best(self, page: int) -> Owner | None:
@@ -55,6 +59,9 @@ class OwnerChoice:
         """A busy owner may be asked any number of times, but any other is asked first."""
         self._busy_answers[incarnation] = self._busy_answers.get(incarnation, 0) + 1
         self._current = None
+        if self.may_be_more:
+            self._set_aside += [owner for owner in self._owners if owner.incarnation == incarnation]
+            self._owners = [owner for owner in self._owners if owner.incarnation != incarnation]
 
     def failed(self, incarnation: int, cause: str) -> None:
         self._failures[incarnation] = self._failures.get(incarnation, 0) + 1

@@ -76,13 +76,15 @@ class ClaimedPiece(Piece):
         chunk.first_page = self.first_page
         chunk.first_band = self.band
         chunk.bands = self.shelf.bands
-        chunk.source = batch.link.incarnation if batch.link else 0
+        source = batch.link.incarnation if batch.link else 0
         chunk.in_place = batch.in_place
         if self.is_local is None:
+            chunk.source = source
             rows = batch.rows[self.first_index : self.first_index + self.pages]
             offsets = memory.offsets(self.shelf, rows)
             checksums = memory.checksums(self.shelf, rows)
         else:
+            chunk.source_of_others = source
             chunk.were_here = self.is_local[: self.pages].tobytes()
             offsets = np.empty(self.pages, np.int64)
             checksums = np.empty((self.pages, self.shelf.bands), np.uint64)

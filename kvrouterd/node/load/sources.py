@@ -1,5 +1,7 @@
 """Where a load's next pages come from: this node's pools, a transfer under way, or an owner."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import compress, count
 
 import numpy as np
@@ -64,11 +66,13 @@ class Sources:
             if self._batches.may_write(self._slots):
                 return Obstacle.SLOTS_BUSY
         elif here:
-            if memory.readable(here.find(hashes[:1]), self._region)[0]:
-                batch = self._batches.claim_local(here, self._hashes[page : page + local_pages])
-                return ClaimedPiece(order.band, page, len(batch.rows), shelf, batch, 0)
+            first_row = here.find(hashes[:1])
+            if memory.readable(first_row, self._region)[0]:
+                if memory.is_kept(first_row)[0]:
+                    return self._claim(order, here, shelf, self._hashes[page : page + local_pages])
+                return self._mix(hashes, partial(self._claim, order, here, shelf)) or Obstacle.POOL_FULL
         elif shared := self._batches.in_flight(shelf, hashes[0], self.shunned, self._region.number):
-            return self._join(order, shared, hashes)
+            return self._mix(hashes, partial(self._join, order, shared)) or Obstacle.POOL_FULL
         if not here and not order.owner:
             return Obstacle.NO_SOURCE
         if self._slots is None:
@@ -92,6 +96,10 @@ class Sources:
     def _target(self, page: int) -> Region | Integers:
         return self._region if self._slots is None else self._slots[page:]
 
+    def _claim(self, order: Acquire, here: Shelf, shelf: Shelf, hashes: list[bytes]) -> ClaimedPiece:
+        batch = self._batches.claim_local(here, hashes)
+        return ClaimedPiece(order.band, order.first_page, len(batch.rows), shelf, batch, 0)
+
     def _join(self, order: Acquire, batch: Batch, hashes: list[bytes]) -> ClaimedPiece:
         """Takes the leading pages that another load's batch has too, within this load's own limit."""
         index = batch.hashes.index(hashes[0])
@@ -114,24 +122,29 @@ class Sources:
             hashes = hashes[: _DISK_PULL_BYTES // shelf.page_bytes or 1]
         is_held = owner.holds[page : page + len(hashes)]
         if self._shelf.row_by_hash.keys().isdisjoint(hashes):
-            batch = self._send_pull(owner, shelf, hashes[: leading_true(is_held)], page)
-            return ClaimedPiece(order.band, page, len(batch.hashes), shelf, batch, 0) if batch else None
+            return self._send_pull(order, owner, shelf, hashes[: leading_true(is_held)])
+        rows = self._shelf.find(hashes)
+        pages = leading_true(self._usable_in_place(rows) | (is_held & (rows == ABSENT)))
+        return self._mix(hashes[:pages], partial(self._send_pull, order, owner, shelf))
 
+    def _mix(
+        self, hashes: list[bytes], take: Callable[[list[bytes]], ClaimedPiece | None]
+    ) -> ClaimedPiece | None:
+        """Has `take` make a piece of the pages that are not kept here, and adds the kept ones between."""
         rows = self._shelf.find(hashes)
         is_local = self._usable_in_place(rows)
-        is_local = is_local[: leading_true(is_local | (is_held & (rows == ABSENT)))]
         # They are claimed first, or reserving space for the others could evict them.
-        local_rows = rows[: len(is_local)][is_local]
+        local_rows = rows[is_local]
         self._memory.claim(local_rows)
-        batch = self._send_pull(owner, shelf, list(compress(hashes, (~is_local).tolist())), page)
-        if not batch:
+        piece = take(list(compress(hashes, (~is_local).tolist())))
+        if not piece:
             self._memory.unclaim(local_rows)
             return None
-        # The piece ends with the last page that there was room to pull.
-        pages = np.flatnonzero(~is_local).item(len(batch.hashes) - 1) + 1
-        local_count = pages - len(batch.hashes)
+        # The piece ends with the last page that was taken.
+        pages = np.flatnonzero(~is_local).item(piece.pages - 1) + 1
+        local_count = pages - piece.pages
         self._memory.unclaim(local_rows[local_count:])
-        piece = ClaimedPiece(order.band, page, pages, shelf, batch, 0)
+        piece.pages = pages
         if local_count:
             piece.is_local = is_local[:pages]
             local_hashes = list(compress(hashes, piece.is_local.tolist()))
@@ -148,8 +161,12 @@ class Sources:
         )
         return usable
 
-    def _send_pull(self, owner: Owner, shelf: Shelf, hashes: list[bytes], page: int) -> Batch | None:
+    def _send_pull(
+        self, order: Acquire, owner: Owner, shelf: Shelf, hashes: list[bytes]
+    ) -> ClaimedPiece | None:
+        page = order.first_page
         is_small_load = len(self._hashes) * self._shelf.page_bytes <= SMALL_LOAD_BYTES
         link = self._links.for_pull(owner.incarnation, owner.address, is_small_load)
         pull = peer_pb2.Pull(shelf_id=shelf.spec.id, band=shelf.band, load_id=self._id, position=page)
-        return self._batches.pull(link, pull, shelf, hashes, self._target(page))
+        batch = self._batches.pull(link, pull, shelf, hashes, self._target(page))
+        return ClaimedPiece(order.band, page, len(batch.hashes), shelf, batch, 0) if batch else None

@@ -1,5 +1,7 @@
 """Builds whole pages to keep from the bands that a layer-wise load fetches."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kvrouterd.node.memory.memory import Memory
@@ -31,18 +33,28 @@ class Assembly:
         reserved = memory.reserve(shelf, len(missing), region)
         self._rows = np.full(len(hashes), ABSENT)
         self._rows[missing[: len(reserved)]] = reserved
+        self._is_added = np.zeros((len(hashes), shelf.bands), np.bool_)
         self._bands_held = np.zeros(len(hashes), np.int64)
         self._checksums = np.zeros((len(hashes), shelf.bands), np.uint64)
         # The reserved pages may be released only when the load has closed and no copy is writing them.
-        self._users = 1
+        self._is_closed = False
+        self._copies = 0
+        self._on_copied: list[Callable[[], None]] = []
 
-    def add(self, band: int, pages: Integers, band_rows: Integers) -> None:
-        """Starts to copy a band of some pages, on a thread. Each band of a page comes at most once."""
-        wanted = self._rows[pages] != ABSENT
+    def add(self, band: int, pages: Integers, band_rows: Integers, linger: bool) -> None:
+        """Starts to copy a band of some pages on a thread, except where it has been added before."""
+        wanted = (self._rows[pages] != ABSENT) & ~self._is_added[pages, band]
         if wanted.any():
-            self._users += 1
+            self._is_added[pages, band] = True
+            self._copies += 1
             self._memory.claim(band_rows[wanted])
-            spawn(self._copy(band, pages[wanted], band_rows[wanted]))
+            spawn(self._copy(band, pages[wanted], band_rows[wanted], linger))
+
+    def when_copied(self, callback: Callable[[], None]) -> None:
+        if self._copies:
+            self._on_copied.append(callback)
+        else:
+            callback()
 
     def discard(self, page: int) -> None:
         """Forgets a page of which one band was corrupt."""
@@ -53,11 +65,11 @@ class Assembly:
         self._bands_held[page] = -self._shelf.bands
 
     def close(self) -> None:
-        self._users -= 1
-        if not self._users:
+        self._is_closed = True
+        if not self._copies:
             self._memory.release(self._rows[self._rows != ABSENT])
 
-    async def _copy(self, band: int, pages: Integers, band_rows: Integers) -> None:
+    async def _copy(self, band: int, pages: Integers, band_rows: Integers, linger: bool) -> None:
         memory = self._memory
         band_shelf = self._shelf.of_band(band)
         targets = memory.offsets(band_shelf, self._rows[pages])
@@ -67,8 +79,12 @@ class Assembly:
             self._checksums[pages, band] = memory.checksums(band_shelf, band_rows)[:, 0]
             self._bands_held[pages] += 1
             self._seal(pages[self._bands_held[pages] == self._shelf.bands])
-        self._transient.release(band_rows, linger=False)
-        self.close()
+        self._transient.release(band_rows, linger)
+        self._copies -= 1
+        if self._is_closed:
+            self.close()
+        while self._on_copied and not self._copies:
+            self._on_copied.pop(0)()
 
     def _seal(self, pages: Integers) -> None:
         memory = self._memory

@@ -35,7 +35,7 @@ class LoadCache:
         self._keep = keep
         self._in_bands = in_bands
         self._use = memory.begin_use()
-        self._assembly: Assembly | None = None
+        self.assembly: Assembly | None = None
         self._protected_rows: Integers | None = None
         # The load's leading pages up to this one are here and claimed.
         self.protected_pages = 0
@@ -59,8 +59,8 @@ class LoadCache:
                 self._shelf, self._missing, self._use, self._region
             )
             self._promise(missing_bytes if self._keep else 0)
-        if self._keep and self._in_bands and not self._assembly:
-            self._assembly = Assembly(
+        if self._keep and self._in_bands and not self.assembly:
+            self.assembly = Assembly(
                 memory, self._transient, self._shelf, self._hashes, self._use, self._region
             )
             self._promise(0)
@@ -74,12 +74,12 @@ class LoadCache:
     def touch(self, rows: Integers, pages: Integers) -> None:
         self._memory.touch(rows, self._use, pages)
 
-    def fetched(self, shelf: Shelf, rows: Integers, pages: Integers) -> None:
+    def fetched(self, shelf: Shelf, rows: Integers, pages: Integers, linger: bool) -> None:
         """Pages, or a band of them, have come from a peer."""
         if self.decide() and shelf.band is None:
             self._memory.store.keep(rows)
-        elif self._assembly and shelf.band is not None:
-            self._assembly.add(shelf.band, pages, rows)
+        elif self.assembly and shelf.band is not None:
+            self.assembly.add(shelf.band, pages, rows, linger)
 
     def staged(self, origin: Integers, copies: Integers) -> None:
         """Whole pages have been copied for the load. If they came from disk, the copies may replace them."""
@@ -89,16 +89,16 @@ class LoadCache:
 
     def discard(self, page: int) -> None:
         """Forgets a page that was found corrupt."""
-        if self._assembly:
-            self._assembly.discard(page)
+        if self.assembly:
+            self.assembly.discard(page)
 
     def close(self) -> None:
         self._memory.open_loads -= 1
         self._promise(0)
         if self._protected_rows is not None:
             self._memory.release(self._protected_rows)
-        if self._assembly:
-            self._assembly.close()
+        if self.assembly:
+            self.assembly.close()
         self._transient.on_load_closed()
 
     def _use_local_pages(self, rows: Integers, protects: bool) -> None:

@@ -302,7 +302,7 @@ class Copy(_message.Message):
     def __init__(self, source: _Optional[int] = ..., page: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("first_page", "first_band", "bands", "offsets", "checksums", "generation", "source", "in_place", "data", "were_here")
+    __slots__ = ("first_page", "first_band", "bands", "offsets", "checksums", "generation", "source", "in_place", "data", "were_here", "source_of_others")
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     FIRST_BAND_FIELD_NUMBER: _ClassVar[int]
     BANDS_FIELD_NUMBER: _ClassVar[int]
@@ -313,6 +313,7 @@ class Chunk(_message.Message):
     IN_PLACE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     WERE_HERE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_OF_OTHERS_FIELD_NUMBER: _ClassVar[int]
     first_page: int
     first_band: int
     bands: int
@@ -323,7 +324,8 @@ class Chunk(_message.Message):
     in_place: bool
     data: bytes
     were_here: bytes
-    def __init__(self, first_page: _Optional[int] = ..., first_band: _Optional[int] = ..., bands: _Optional[int] = ..., offsets: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., generation: _Optional[int] = ..., source: _Optional[int] = ..., in_place: bool = ..., data: _Optional[bytes] = ..., were_here: _Optional[bytes] = ...) -> None: ...
+    source_of_others: int
+    def __init__(self, first_page: _Optional[int] = ..., first_band: _Optional[int] = ..., bands: _Optional[int] = ..., offsets: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., generation: _Optional[int] = ..., source: _Optional[int] = ..., in_place: bool = ..., data: _Optional[bytes] = ..., were_here: _Optional[bytes] = ..., source_of_others: _Optional[int] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ()
