@@ -103,6 +103,7 @@ def test_a_client_outlives_its_node(connect, cluster):
     engine = Engine(connect(node), 4)
     node.wait_ready()
     hashes = engine.publish(4)
+    assert Path("/proc/self/maps").read_text().count(str(node.folder)) == 1
     kill(node)
     assert summary(engine.load(hashes)) == (0, "unavailable")
     eventually(lambda: str(node.folder) not in Path("/proc/self/maps").read_text())

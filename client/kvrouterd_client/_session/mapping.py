@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +30,15 @@ class MappedPools:
     def __init__(self, welcome: engine_pb2.Welcome, socket_path: Path) -> None:
         self._socket_path = socket_path
         self.path = self._find(welcome.pool_path)
-        with self.path.open("r+b") as file:
-            self.header, self.host = pool_file.split(pool_file.map_file(file.fileno()))
-            # For pinning. It is made now, since the path may later name another file.
-            self._spare_mapping = pool_file.split(pool_file.map_file(file.fileno()))[1]
-        if self.header[:3].tolist() != [pool_file.MAGIC, pool_file.FORMAT_VERSION, welcome.incarnation]:
-            raise OSError(f"{self.path} is not this node's pool in format {pool_file.FORMAT_VERSION}")
+        with ExitStack() as failure:
+            # Kept open for pinning, which maps it again, since the path may later name another file.
+            self._file = failure.enter_context(self.path.open("r+b", buffering=0))
+            self.header, self.host = pool_file.split(pool_file.map_file(self._file.fileno()))
+            if self.header[:3].tolist() != [pool_file.MAGIC, pool_file.FORMAT_VERSION, welcome.incarnation]:
+                raise OSError(f"{self.path} is not this node's pool in format {pool_file.FORMAT_VERSION}")
+            self._locks = pool_file.PoolLocks(self.path)
+            failure.pop_all()
         self._generation_word = pool_file.GENERATIONS_WORD + welcome.generation_index
-        self._locks = pool_file.PoolLocks(self.path)
         self._offered = {pool.device: pool for pool in welcome.device_pools}
         self._memories: dict[int, Any] = {0: self.host}
         self._number_by_device: dict[Any, int] = {None: 0}
@@ -98,6 +99,7 @@ class MappedPools:
         self._locks.close()
         with self._opening:
             self._is_closed = True
+            self._file.close()
         if self._pinned:
             self._pinned.close()
 
@@ -113,7 +115,7 @@ class MappedPools:
 
     def _open(self, device: Any) -> int:
         if cuda.can_pin_for(device) and not self._pinned:
-            self._pinned = PinnedPool(self._spare_mapping, device)
+            self._pinned = PinnedPool(pool_file.split(pool_file.map_file(self._file.fileno()))[1], device)
         if not (pool := self._offered.get(cuda.device_name(device))):
             return 0
         try:
