@@ -10,7 +10,7 @@ DEMO_PINS := $(shell grep -oE '"(torch==|transformers~=)[^"]+"' pyproject.toml)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-packaging test-engines test-deploy test-slow test-chaos test-flakes test-gpu
-.PHONY: test-sanitizers test-aarch64 lint proto proto-baseline references redis-server
+.PHONY: test-tcp test-sanitizers test-aarch64 lint proto proto-baseline references redis-server
 
 install: .venv/.installed $(KERNEL)
 
@@ -66,8 +66,14 @@ test-slow: install .tools/grpcurl/bin/grpcurl
 .tools/grpcurl/bin/grpcurl:
 	command -v grpcurl >/dev/null || micromamba create -q -y -p $(CURDIR)/.tools/grpcurl -c conda-forge grpcurl
 
+# The suites that move pages between nodes, again with --transport tcp.
+test-tcp: install
+	KVROUTERD_TRANSPORT=tcp $(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not gpu' \
+	  tests/cluster tests/faults tests/layouts tests/tiers tests/serving
+
+TRANSPORTS ?= ucx tcp
 test-chaos: install
-	$(BIN)/pytest -m chaos -s
+	for transport in $(TRANSPORTS); do KVROUTERD_TRANSPORT=$$transport $(BIN)/pytest -m chaos -s || exit 1; done
 
 # Stops at the first run that fails.
 RUNS ?= 20

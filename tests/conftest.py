@@ -12,6 +12,9 @@ from tests.forking import fork_daemon
 from tests.support import MIB, claimed, eventually
 
 os.environ.update(UCX_NET_DEVICES="lo", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
+# For `make test-tcp`. The port after a free one may be taken.
+if os.environ.get("KVROUTERD_TRANSPORT") == "tcp":
+    os.environ["KVROUTERD_TCP_PORT"] = "0"
 # Or each of some hundred daemons would compile the source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 settings.register_profile(

@@ -22,6 +22,8 @@ from kvrouterd_client._protocol.wire import GRPC_OPTIONS, PROTOCOL_VERSION
 
 MIB = 1 << 20
 PAGE_BYTES = 64 << 10
+# What the links of default nodes report.
+TRANSPORT = "tcp" if os.environ.get("KVROUTERD_TRANSPORT") == "tcp" else "tcp/lo"
 
 
 def eventually(condition, timeout_s=20):

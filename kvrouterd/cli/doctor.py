@@ -5,7 +5,7 @@ import json
 import secrets
 import socket
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +25,20 @@ from kvrouterd.cli.machine import Finding
 from kvrouterd.cli.options import examples, json_option, setting_options
 from kvrouterd.errors import StartupError
 from kvrouterd.node.peers import protocol
+from kvrouterd.node.peers.transports import Transports
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
 from kvrouterd.serving.settings.schema import NodeSettings
-from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel, read
+from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel
+from kvrouterd.transport.tcp.endpoint import TcpEndpoint
 from kvrouterd.transport.ucx import Transport, is_rdma
 from kvrouterd.transport.worker import is_tcp
-from kvrouterd_client._protocol.generated import peer_pb2, peer_pb2_grpc
+from kvrouterd_client._protocol.generated import peer_pb2
 from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 from kvrouterd_client._protocol.wire import join_hashes
 
 _PEERS_AT_ONCE = 16
+_SUGGEST_TCP = "Without RDMA, --transport tcp is faster, needs one port, and can be encrypted."
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
@@ -92,33 +95,40 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
                 "Give --router to share pages.",
             )
         )
-    try:
-        transport = Transport(loopback_only=settings.listen.is_loopback)
-    except StartupError as error:
-        return [
-            Finding("ucx", "fail", str(error), "Unset the UCX_* variables, and add them back one at a time."),
-            *findings,
-        ]
-    with closing(transport):
+    with ExitStack() as stack:
+
+        async def start_ucx() -> Transport:
+            return stack.enter_context(closing(Transport(loopback_only=settings.listen.is_loopback)))
+
+        uses_tcp = settings.transport == "tcp"
+        transports = Transports(1, start_ucx if settings.may_use_ucx else None, prefers_tcp=uses_tcp)
+        if uses_tcp:
+            first = [Finding("transport", "ok", f"the kernel's TCP, on port {settings.tcp_port or 'any'}")]
+        else:
+            try:
+                first = _check_ucx(settings, await transports.ucx(), root)
+            except StartupError as error:
+                fix = "Unset the UCX_* variables, and add them back one at a time."
+                return [Finding("ucx", "fail", str(error), fix), *findings]
         turns = asyncio.Semaphore(_PEERS_AT_ONCE)
 
         async def check(address: str) -> Finding:
             async with turns:
-                return await _check_peer(address, transport, settings.require_rdma)
+                return await _check_peer(address, transports, settings)
 
-        modules = "with" if transport.has_infiniband_modules else "without"
         peers = sorted({address for router in routers for address in router["nodes"]})
-        return [
-            Finding(
-                "ucx",
-                "ok",
-                f"{transport.version}, {modules} InfiniBand modules: {', '.join(transport.resources)}",
-            ),
-            machine.check_rdma(settings, transport, root),
-            *([_check_ucx_cuda(transport)] if settings.needs_cuda else []),
-            *findings,
-            *await asyncio.gather(*map(check, peers)),
-        ]
+        return [*first, *findings, *await asyncio.gather(*map(check, peers))]
+
+
+def _check_ucx(settings: NodeSettings, transport: Transport, root: Path) -> list[Finding]:
+    modules = "with" if transport.has_infiniband_modules else "without"
+    what = f"{transport.version}, {modules} InfiniBand modules: {', '.join(transport.resources)}"
+    has_only_tcp = not (settings.require_rdma or any(map(is_rdma, transport.resources)))
+    return [
+        Finding("ucx", "ok", what, _SUGGEST_TCP if has_only_tcp else ""),
+        machine.check_rdma(settings, transport, root),
+        *([_check_ucx_cuda(transport)] if settings.needs_cuda else []),
+    ]
 
 
 def _check_own_kernel() -> Finding:
@@ -178,37 +188,34 @@ def _check_socket(path: Path) -> Finding:
     return Finding("socket", "ok", f"a node listens at {path}")
 
 
-async def _check_peer(address: str, transport: Transport, require_rdma: bool) -> Finding:
-    """Pulls a page that does not exist. The owner still sends an empty message, which proves the UCX path."""
-    fix = "Check its --advertise, the firewall, and the token or certificates."
+async def _check_peer(address: str, transports: Transports, settings: NodeSettings) -> Finding:
+    """Pulls a page that does not exist. The owner still sends an empty message, which proves the path."""
+    fixes = ["Check its --advertise, the firewall, and the token or certificates"]
     try:
-        async with asyncio.timeout(2 * TIMEOUT_S), open_channel(Address.parse(address)) as channel:
-            call = peer_pb2_grpc.PeerServiceStub(channel).Link()
-            worker = transport.receiver
-            ours = protocol.greeting(1, worker)
-            ours.takes_long_segments = transport.has_long_segments
-            await call.write(peer_pb2.LinkRequest(greeting=ours))
-            theirs = (await read(call)).greeting
-            fix = (
-                "gRPC works, but UCX does not: check UCX_NET_DEVICES, and open UCX_TCP_PORT_RANGE both ways."
-            )
-            with closing(protocol.connect(worker, theirs)) as endpoint:
+        where = Address.parse(address)
+        async with asyncio.timeout(2 * TIMEOUT_S), open_channel(where) as channel:
+            link = await transports.dial(channel, where.host, None, False, fixes.append)
+            with closing(link.endpoint) as endpoint:
                 arrivals: asyncio.Queue[str | None] = asyncio.Queue()
                 pull = peer_pb2.Pull(
                     hashes=join_hashes([bytes(8)]), message_pages=[1], first_tag=secrets.randbits(63)
                 )
                 buffers = [protocol.frame_buffer(1), memoryview(bytearray(1))]
                 endpoint.receive(buffers, pull.first_tag, arrivals.put_nowait)
-                endpoint.send([protocol.frame(pull)], theirs.pull_tag, lambda _: None)
+                endpoint.send([protocol.frame(pull)], link.pull_tag, lambda _: None)
                 if cause := await arrivals.get():
                     raise StreamError(cause)
                 chosen = endpoint.transports
     except (*STREAM_ERRORS, TimeoutError) as error:
-        return Finding("peer", "fail", f"{address}: {describe(error)}", fix)
-    if is_tcp(chosen) and (require_rdma or any(map(is_rdma, transport.resources))):
+        return Finding("peer", "fail", f"{address}: {describe(error)}", f"{fixes[-1]}.")
+    if settings.transport == "tcp" and not isinstance(endpoint, TcpEndpoint):
+        return Finding(
+            "peer", "warn", f"{address} answers over UCX, {chosen}", "Give it --transport tcp too."
+        )
+    if is_tcp(chosen) and (settings.require_rdma or any(map(is_rdma, (await transports.ucx()).resources))):
         return Finding(
             "peer",
-            "fail" if require_rdma else "warn",
+            "fail" if settings.require_rdma else "warn",
             f"{address} falls back to {chosen}",
             "Fix the rdma finding at both ends.",
         )

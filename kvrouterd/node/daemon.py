@@ -25,6 +25,7 @@ from kvrouterd.node.peers.links import Links
 from kvrouterd.node.peers.owner import PeerService
 from kvrouterd.node.peers.pulls import PullPlanner
 from kvrouterd.node.peers.reader import LinkToOwner
+from kvrouterd.node.peers.startup import open_transports
 from kvrouterd.node.routing.engine_events import EngineCache, EngineEventSettings
 from kvrouterd.node.routing.inventory import Inventory
 from kvrouterd.node.routing.journal import Journals
@@ -35,7 +36,7 @@ from kvrouterd.pools.pools import open_pools
 from kvrouterd.serving.daemon import background_tasks, spawn
 from kvrouterd.serving.servers import grpc_server, http_server
 from kvrouterd.serving.settings.schema import NodeSettings
-from kvrouterd.transport.ucx import Transport
+from kvrouterd.transport.worker import Pace
 from kvrouterd_client._protocol.generated import router_pb2
 from kvrouterd_client._protocol.generated.control_pb2_grpc import (
     add_ControlServiceServicer_to_server as add_control_service,
@@ -68,14 +69,8 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
                 settings.release_on_stop,
             )
         )
-        transport = Transport(loopback_only=settings.listen.is_loopback)
-        stack.callback(transport.close)
-        if settings.require_rdma:
-            transport.require_rdma()
-        if settings.needs_cuda:
-            transport.require_cuda()
-        for pool in (pools.host.pages, *(device.memory for device in pools.devices)):
-            transport.register(pool)
+        pace = Pace()
+        transports = await stack.enter_async_context(open_transports(settings, pools, pace, incarnation))
         await stack.enter_async_context(background_tasks())
 
         metrics = NodeMetrics()
@@ -104,9 +99,9 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         inventory = Inventory(memory, journals, metrics, identity, engine)
         locator = Locator(routers, identity, metrics)
 
-        links = Links(partial(LinkToOwner, transport, metrics, incarnation), transport.pace)
+        links = Links(partial(LinkToOwner, transports, metrics), pace)
         metrics.watch_peers(lambda: (link.transports or "" for link in links.live()))
-        planner = PullPlanner(pools, transport.pace, settings.span_gaps)
+        planner = PullPlanner(pools, pace, settings.span_gaps)
         loads = Loads(memory, links, planner, OwnerFinder(memory, locator, links), metrics)
 
         lookups = Lookups(memory, locator, metrics)
@@ -126,7 +121,7 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             grpc_server(
                 settings.listen,
                 {
-                    add_peer_service: PeerService(memory, transport, metrics, incarnation),
+                    add_peer_service: PeerService(memory, transports, pace, metrics, incarnation),
                     add_control_service: control,
                     add_status_service: status,
                 },
@@ -139,8 +134,11 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         if engine:
             spawn(engine.run())
         log.info(
-            "node ready: engines on unix:%s, peers on %s, HTTP on %s, host pool of %d bytes, UCX %s, %s",
-            *(settings.socket, settings.listen, settings.http, settings.host_pool_bytes, transport.version),
+            "node ready: engines on unix:%s, peers on %s, HTTP on %s, host pool of %d bytes, %s, %s",
+            *(settings.socket, settings.listen, settings.http, settings.host_pool_bytes),
+            f"TCP links on port {offer.listener.port}"
+            if (offer := transports.tcp_offer)
+            else f"UCX {(await transports.ucx()).version}",
             "routers " + ", ".join(map(str, settings.routers))
             if settings.routers
             else "no router (a local cache)",

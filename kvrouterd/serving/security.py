@@ -17,6 +17,7 @@ from kvrouterd_client._protocol.credentials import (
     Certificates,
     Credentials,
     certificates,
+    tls_name,
     tokens,
 )
 from kvrouterd_client._protocol.generated import proof_pb2, proof_pb2_grpc
@@ -132,7 +133,7 @@ def grpc_server_credentials() -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(configuration(), before_handshake, policy.mutual_tls)
 
 
-def https_context() -> ssl.SSLContext:
+def tls_server_context() -> ssl.SSLContext:
     def latest() -> ssl.SSLContext:
         context = _certificates().server_context
         context.verify_mode = ssl.CERT_REQUIRED if policy.mutual_tls else ssl.CERT_NONE
@@ -147,6 +148,11 @@ def https_context() -> ssl.SSLContext:
     first.num_tickets = 0
     first.options |= ssl.OP_NO_TICKET
     return first
+
+
+def tls_client() -> tuple[ssl.SSLContext, str] | None:
+    """The context for a connection to a daemon, and the name that its certificate must have."""
+    return (_certificates().client_context, tls_name(policy.credentials)) if uses_tls() else None
 
 
 def _certificates() -> Certificates:

@@ -129,7 +129,7 @@ async def http_server(
     try:
         try:
             await web.TCPSite(
-                runner, where.host, where.port, ssl_context=security.https_context() if tls else None
+                runner, where.host, where.port, ssl_context=security.tls_server_context() if tls else None
             ).start()
         except OSError as error:
             raise _cannot_listen(where, error) from None

@@ -36,7 +36,7 @@ def is_rdma(transport: str) -> bool:
 
 
 class Transport:
-    def __init__(self, loopback_only: bool) -> None:
+    def __init__(self, loopback_only: bool, pace: Pace | None = None) -> None:
         for name, value in _DEFAULT_ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         self.has_long_segments = not any(name in os.environ for name in _SEGMENT_VARIABLES)
@@ -49,9 +49,14 @@ class Transport:
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         # Imported late, because UCX reads the environment as it loads.
-        from ucxx._lib import arr, libucxx
+        try:
+            from ucxx._lib import arr, libucxx
+        except ImportError as error:
+            raise StartupError(
+                f"UCX cannot be loaded ({error}): install it, or give every node --transport tcp"
+            ) from None
 
-        self.pace = Pace()
+        self.pace = pace or Pace()
         self._registrations: list[ctypes.c_void_p] = []
         self.version = ".".join(map(str, libucxx.get_ucx_version()))
         try:

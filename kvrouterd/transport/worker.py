@@ -207,6 +207,8 @@ class Worker:
 
 
 class Endpoint:
+    sends_from_devices = True
+
     def __init__(self, worker: Worker, endpoint: Any) -> None:
         self._worker, self._endpoint = worker, endpoint
         self.transports = native.transports_of(endpoint.handle)

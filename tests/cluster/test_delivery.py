@@ -7,6 +7,7 @@ from kvrouterd_client import page_hashes
 from tests.support import (
     MIB,
     PAGE_BYTES,
+    TRANSPORT,
     Engine,
     claimed,
     eventually,
@@ -41,7 +42,7 @@ def test_a_prompt_moves_byte_for_byte(connect, cluster):
     assert moved(a, "store") == moved(b, "remote_deliver") == size_bytes
     assert moved(b, "local_deliver") == 0
     assert b.metric("kvrouterd_load_pages_total", source="remote") == 66
-    assert b.metric("kvrouterd_peer_transports", transport="tcp/lo") == b.metric("kvrouterd_peers") == 1
+    assert b.metric("kvrouterd_peer_transports", transport=TRANSPORT) == b.metric("kvrouterd_peers") == 1
     for node in (a, b):
         operations = node.samples("kvrouterd_operations_total")
         assert not any(

@@ -12,6 +12,7 @@ from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers import owner, packing, reader, reply
 from kvrouterd.node.peers.links import Links
+from kvrouterd.node.peers.transports import Transports
 from kvrouterd.pools.pools import open_pools
 from kvrouterd.serving.hints import write_hint
 from kvrouterd_client._protocol.generated import common_pb2, engine_pb2, peer_pb2
@@ -284,7 +285,8 @@ def test_an_idle_link_is_closed_and_is_no_failure(fleet, monkeypatch):
 
     async def scenario(transport):
         metrics = NodeMetrics()
-        links = Links(lambda *rest: reader.LinkToOwner(transport, metrics, 1, *rest), transport.pace)
+        transports = Transports(1, lambda: asyncio.sleep(0, transport))
+        links = Links(lambda *rest: reader.LinkToOwner(transports, metrics, *rest), transport.pace)
         links.to(incarnation, fleet.a.listen)
         for count in (1, 0):
             while len(links.live()) != count:

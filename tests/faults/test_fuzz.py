@@ -206,7 +206,11 @@ def test_any_pulls_and_notices_are_answered_or_refused(stocked):
     async def converse(worker, channel, random):
         """One link, for up to three pulls. Returns the pages that came."""
         stream, pages = peer_pb2_grpc.PeerServiceStub(channel).Link(), 0
-        await stream.write(peer_pb2.LinkRequest(greeting=protocol.greeting(1, worker)))
+        await stream.write(
+            peer_pb2.LinkRequest(
+                greeting={"protocol_version": PROTOCOL_VERSION, "ucx_address": worker.address}
+            )
+        )
         theirs = (await stream.read()).greeting
         endpoint, ended = worker.connect(theirs.ucx_address), asyncio.ensure_future(stream.read())
         for _ in range(3):

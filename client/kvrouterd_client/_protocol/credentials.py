@@ -29,6 +29,7 @@ class Certificates(NamedTuple):
     chain: bytes | None
     key: bytes | None
     server_context: ssl.SSLContext
+    client_context: ssl.SSLContext
 
 
 class Credentials:
@@ -61,6 +62,10 @@ def tokens(credentials: Credentials) -> list[str]:
 def certificates(credentials: Credentials) -> Certificates | None:
     """The same object until a file changes."""
     return credentials._certificates.current() if credentials._certificates else None
+
+
+def tls_name(credentials: Credentials) -> str:
+    return credentials._tls_name
 
 
 def call_metadata(credentials: Credentials) -> tuple[tuple[str, str], ...]:
@@ -130,8 +135,9 @@ def _parse_certificates(
     paths: Sequence[File], authority: bytes, chain: bytes | None = None, key: bytes | None = None
 ) -> Certificates:
     """gRPC would accept a key of another certificate here, and then fail every handshake."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_verify_locations(paths[0])
-    if len(paths) > 1:
-        context.load_cert_chain(paths[1], paths[2], password="")
-    return Certificates(authority, chain, key, context)
+    contexts = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    for context in contexts:
+        context.load_verify_locations(paths[0])
+        if len(paths) > 1:
+            context.load_cert_chain(paths[1], paths[2], password="")
+    return Certificates(authority, chain, key, *contexts)

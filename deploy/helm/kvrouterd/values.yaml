@@ -31,7 +31,7 @@ node:
   hostPool: 8Gi
   overhead: 1Gi
   cpu: "1"
-  # Any node setting, as in `log-level: debug`.
+  # Any node setting, as in `log-level: debug`. Without RDMA, `transport: tcp` is faster.
   settings: {}
   # Other variables, as in `UCX_NET_DEVICES: mlx5_0:1`.
   env: {}

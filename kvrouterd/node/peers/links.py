@@ -10,7 +10,7 @@ from kvrouterd.transport.worker import Pace
 _SUSPICION_S = 10.0
 _PROBE_S = 1.0
 _MAX_SUSPECTS = 4096
-# UCX sends a link's messages in order, so behind this much a small load takes a link of its own.
+# A link's messages go in order, so behind this much a small load takes a link of its own.
 _BUSY_LINK_BYTES = 4 << 20
 
 # Opens a link, given the owner's incarnation and address, whether it is express, and what to call at its end.

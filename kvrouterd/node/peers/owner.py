@@ -1,7 +1,6 @@
 """The owner's end of a link: claims the pages that a reader asks for, and sends them."""
 
 import asyncio
-import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Coroutine
@@ -16,15 +15,16 @@ from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers import protocol
 from kvrouterd.node.peers.packing import PackingBuffers
 from kvrouterd.node.peers.reply import Reply, needs_staging
+from kvrouterd.node.peers.transports import Transports
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import StreamError, messages, read, until_first_ends
-from kvrouterd.transport.ucx import Transport
-from kvrouterd.transport.worker import Endpoint, Pace
+from kvrouterd.transport.interface import Endpoint
+from kvrouterd.transport.worker import Pace
 from kvrouterd_client._protocol.generated import common_pb2, peer_pb2, router_pb2
 from kvrouterd_client._protocol.wire import MAX_REQUEST_PAGES, Integers, split_hashes
 
-# A reader's further pulls wait in UCX while this much is in flight, which is more than the largest pull.
+# A reader's further pulls wait while this much is in flight, which is more than the largest pull.
 _MAX_LINK_BYTES = 96 << 20
 _MAX_LINK_PULLS = 256
 _REMEMBERED_LOADS = 256
@@ -37,15 +37,21 @@ _NO_ROWS = np.zeros(0, np.int64)
 class PeerService:
     """The gRPC service for other nodes: it opens links, and answers a hinted reader's lookups."""
 
-    def __init__(self, memory: Memory, transport: Transport, metrics: NodeMetrics, incarnation: int) -> None:
+    def __init__(
+        self, memory: Memory, transports: Transports, pace: Pace, metrics: NodeMetrics, incarnation: int
+    ) -> None:
         self._memory = memory
-        self._transport = transport
+        self._transports = transports
+        self._pace = pace
         self._metrics = metrics
         self._incarnation = incarnation
         self._buffers = PackingBuffers()
 
     async def Link(self, _: Any, context: Any) -> None:
         await serve_stream(context, self._serve(context))
+
+    async def ListTransports(self, *_: Any) -> peer_pb2.ListTransportsResponse:
+        return peer_pb2.ListTransportsResponse(tcp=self._transports.tcp_offer is not None)
 
     async def Survey(self, _: Any, context: Any) -> None:
         async def answer() -> None:
@@ -69,19 +75,11 @@ class PeerService:
         return answer
 
     async def _serve(self, context: Any) -> None:
-        transport = self._transport
         theirs = (await read(context)).greeting
-        worker = transport.sender_for(theirs.express, theirs.takes_long_segments)
-        endpoint = protocol.connect(worker, theirs)
-        try:
-            ours = protocol.greeting(self._incarnation, worker)
-            pace = transport.pace if theirs.express else None
-            link = _LinkToReader(self._memory, self._buffers, self._metrics, endpoint, pace)
-            ours.pull_tag = link.pull_tag
-            await context.write(peer_pb2.LinkResponse(greeting=ours))
+        async with self._transports.accept(context, theirs) as (endpoint, pull_tag):
+            pace = self._pace if theirs.express else None
+            link = _LinkToReader(self._memory, self._buffers, self._metrics, endpoint, pull_tag, pace)
             await link.serve(context)
-        finally:
-            endpoint.close()
 
 
 class _LinkToReader:
@@ -93,6 +91,7 @@ class _LinkToReader:
         buffers: PackingBuffers,
         metrics: NodeMetrics,
         endpoint: Endpoint,
+        pull_tag: int,
         pace: Pace | None,
     ) -> None:
         self._memory = memory
@@ -104,7 +103,7 @@ class _LinkToReader:
         self._watchdog = protocol.Watchdog(2 * protocol.STALL_S, lambda: endpoint.progressed_at_s)
         self._use_by_load: OrderedDict[int, int] = OrderedDict()
         self._sending_bytes = 0
-        self.pull_tag = secrets.randbits(63)
+        self._pull_tag = pull_tag
         self._pull_buffer = protocol.frame_buffer(protocol.MAX_PULL_PAGES)
         # Set while a pull is awaited, staged or packed. Pulls are answered in order.
         self._is_occupied = False
@@ -126,7 +125,7 @@ class _LinkToReader:
         is_full = self._sending_bytes >= _MAX_LINK_BYTES or self._watchdog.in_flight >= _MAX_LINK_PULLS
         if not (self._is_occupied or is_full or self._failed.done()):
             self._is_occupied = True
-            self._endpoint.receive([self._pull_buffer], self.pull_tag, self._on_pull, is_standing=True)
+            self._endpoint.receive([self._pull_buffer], self._pull_tag, self._on_pull, is_standing=True)
 
     def _on_pull(self, error: str | None) -> None:
         if self._failed.done():
@@ -155,7 +154,7 @@ class _LinkToReader:
         rows = shelf.find_leading(hashes) if shelf else _NO_ROWS
         memory.claim(rows)
         shelf = shelf and shelf.of_band(pull.band if pull.HasField("band") else None)
-        if shelf and needs_staging(memory, shelf, rows, pull):
+        if shelf and needs_staging(memory, shelf, rows, pull, self._endpoint.sends_from_devices):
             self._in_background(self._stage_and_send(shelf, rows, pull, started_s))
         else:
             reply = Reply(memory, self._buffers, self._metrics, shelf, rows, pull)

@@ -3,10 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from kvrouterd.serving.streams import StreamError, check_version
+from kvrouterd.serving.streams import StreamError
 from kvrouterd.transport.worker import Endpoint, TransportError, Worker
 from kvrouterd_client._protocol.generated import peer_pb2
-from kvrouterd_client._protocol.wire import PROTOCOL_VERSION
 
 # A link with work in flight and no progress for this long is closed. UCX never notices a frozen peer.
 STALL_S = 2.0
@@ -29,14 +28,7 @@ def unframe(buffer: memoryview) -> bytes:
     return bytes(buffer[4 : 4 + int.from_bytes(buffer[:4], "little")])
 
 
-def greeting(incarnation: int, worker: Worker) -> peer_pb2.Greeting:
-    return peer_pb2.Greeting(
-        protocol_version=PROTOCOL_VERSION, incarnation=incarnation, ucx_address=worker.address
-    )
-
-
 def connect(worker: Worker, theirs: peer_pb2.Greeting) -> Endpoint:
-    check_version(theirs.protocol_version)
     try:
         return worker.connect(theirs.ucx_address)
     except TransportError as error:

@@ -1,4 +1,4 @@
-"""Divides a pull into UCX messages, each of which lands in one run of the reader's pool."""
+"""Divides a pull into messages, each of which lands in one run of the reader's pool."""
 
 from kvrouterd.node.memory import Shelf
 from kvrouterd.pools.pools import Pools

@@ -6,26 +6,26 @@ import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers import protocol
+from kvrouterd.node.peers.transports import Transports
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.streams import (
     STREAM_ERRORS,
     Outbox,
-    StreamError,
     describe,
     open_channel,
     read,
     until_first_ends,
 )
-from kvrouterd.transport.ucx import Transport
-from kvrouterd.transport.worker import Endpoint
-from kvrouterd_client._protocol.generated import common_pb2, peer_pb2, peer_pb2_grpc
+from kvrouterd.transport.interface import Endpoint
+from kvrouterd_client._protocol.generated import common_pb2, peer_pb2
 from kvrouterd_client._protocol.wire import Bytes
 
 log = logging.getLogger(__name__)
@@ -57,9 +57,8 @@ class LinkToOwner:
 
     def __init__(
         self,
-        transport: Transport,
+        transports: Transports,
         metrics: NodeMetrics,
-        own_incarnation: int,
         incarnation: int,
         address: str,
         is_express: bool,
@@ -73,9 +72,10 @@ class LinkToOwner:
         self._watchdog = protocol.Watchdog(
             protocol.STALL_S, lambda: self._endpoint.progressed_at_s if self._endpoint else 0.0
         )
-        self._transport = transport
+        self._transports = transports
         self._metrics = metrics
-        self._own_incarnation = own_incarnation
+        # What to check if the link fails before the owner has sent anything on it.
+        self._advice = ""
         self._on_end = on_end
         self._was_used = True
         self._endpoint: Endpoint | None = None
@@ -109,6 +109,8 @@ class LinkToOwner:
         if self.failure:
             return
         self.failure = f"peer {self.address}: {cause}"
+        if self._advice and not (self._endpoint and self._endpoint.progressed_at_s):
+            self.failure += f" ({self._advice})"
         if self._watchdog.in_flight:
             log.warning("%s", self.failure)
             self._metrics.peer_failures.inc()
@@ -121,9 +123,10 @@ class LinkToOwner:
 
     async def _run(self) -> None:
         try:
-            async with open_channel(Address.parse(self.address)) as channel:
-                call = peer_pb2_grpc.PeerServiceStub(channel).Link()
-                await until_first_ends(self._converse(call), self._watchdog.watch(), self._until_idle())
+            address = Address.parse(self.address)
+            async with open_channel(address) as channel:
+                conversation = self._converse(channel, address.host)
+                await until_first_ends(conversation, self._watchdog.watch(), self._until_idle())
         except STREAM_ERRORS as error:
             self.fail(describe(error))
         finally:
@@ -134,18 +137,10 @@ class LinkToOwner:
             self._was_used = False
             await asyncio.sleep(_IDLE_S)
 
-    async def _converse(self, call: Any) -> None:
-        transport = self._transport
-        worker = transport.express("receiver") if self.is_express else transport.receiver
-        ours = protocol.greeting(self._own_incarnation, worker)
-        ours.express = self.is_express
-        ours.takes_long_segments = transport.has_long_segments and not self.is_express
-        await call.write(peer_pb2.LinkRequest(greeting=ours))
-        theirs = (await read(call)).greeting
-        if theirs.incarnation != self.incarnation:
-            raise StreamError("it has restarted since the router heard from it")
-        self._endpoint = protocol.connect(worker, theirs)
-        self._pull_tag = theirs.pull_tag
+    async def _converse(self, channel: Any, host: str) -> None:
+        call, self._endpoint, self._pull_tag = await self._transports.dial(
+            channel, host, self.incarnation, self.is_express, partial(setattr, self, "_advice")
+        )
         self.transports = self._endpoint.transports
         log.info("linked to peer %s over %s", self.address, self.transports)
         while self._unposted:
@@ -156,7 +151,7 @@ class LinkToOwner:
         pull = request.pull
         pull.first_tag = first_tag = self._next_tag
         self._next_tag += 1 + len(request.buffers)
-        # The owner gets to work while the receives are posted, which is still before UCX reads any answer.
+        # The owner gets to work while the receives are posted, which is still before any answer is read.
         # A frozen owner's socket takes pulls too, so sending one is no progress.
         endpoint.send([protocol.frame(pull)], self._pull_tag, self._check, is_progress=False)
         framed = protocol.frame_buffer(sum(pull.message_pages))

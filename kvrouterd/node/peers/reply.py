@@ -1,4 +1,4 @@
-"""Turns a pull into UCX messages: in place where the pages allow, and packed otherwise."""
+"""Turns a pull into messages: in place where the pages allow, and packed otherwise."""
 
 from itertools import zip_longest
 
@@ -15,13 +15,17 @@ from kvrouterd_client._protocol.wire import POOL_SHIFT, Bytes, Integers, pack, r
 _NOTHING = np.zeros(0, np.uint8)
 
 
-def needs_staging(memory: Memory, shelf: Shelf, rows: Integers, pull: peer_pb2.Pull) -> bool:
+def needs_staging(
+    memory: Memory, shelf: Shelf, rows: Integers, pull: peer_pb2.Pull, sends_from_devices: bool
+) -> bool:
     """Only host pages can be packed, so a GPU's pages go as they are only if each message is a run."""
     if not (memory.pools.devices or memory.pools.disk) or not len(rows):
         return False
     offsets = memory.offsets(shelf, rows)
     if not offsets.max() >> POOL_SHIFT:
         return False
+    if not sends_from_devices:
+        return True
     breaks = np.flatnonzero(np.diff(offsets) != shelf.page_bytes) + 1
     return bool(memory.on_disk(rows).any() or not np.isin(breaks, np.cumsum(pull.message_pages)).all())
 

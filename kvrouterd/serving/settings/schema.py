@@ -16,6 +16,7 @@ from kvrouterd.serving.settings.values import (
     HTTP_URL,
     INDEX_URL,
     NAME,
+    PORT,
     SIZE,
     SWITCH,
     TEXT,
@@ -172,6 +173,19 @@ class NodeSettings(DaemonSettings):
         "Have clients check what they load. Without it, flipped bits reach the model.",
         "checksums",
     )
+    transport: str = setting(
+        choice("ucx", "tcp"),
+        "ucx",
+        "With tcp, links to nodes that have it too use the kernel's TCP directly.",
+    )
+    tcp_port: int = setting(
+        PORT,
+        Derived("--listen's port + 2", lambda above: (above["listen"].port + 2) % (1 << 16)),
+        "Where --transport tcp takes links, on --listen's host. 0 takes any free port.",
+    )
+    allow_plaintext_pages: bool = setting(
+        SWITCH, "false", "With --transport tcp and TLS, still use UCX for peers that have only that."
+    )
     require_rdma: bool = setting(
         SWITCH, "false", "Refuse to start without RDMA, and refuse each link that would use TCP."
     )
@@ -179,6 +193,10 @@ class NodeSettings(DaemonSettings):
     @property
     def needs_cuda(self) -> bool:
         return any(device != "cpu" for device in self.gpu_pool_bytes)
+
+    @property
+    def may_use_ucx(self) -> bool:
+        return self.transport == "ucx" or not self.tls_ca or self.allow_plaintext_pages
 
     span_gaps: bool = setting(SWITCH, "false", "Let owners send across small gaps in place of packing pages.")
     host: str = setting(TEXT, "", "Sources on the same host are preferred.", "host-label")
@@ -192,6 +210,8 @@ class NodeSettings(DaemonSettings):
     def __post_init__(self) -> None:
         if self.engine_events and not self.engine_model:
             raise SettingsError("--engine-events needs --engine-model, since events do not name their model")
+        if self.require_rdma and self.transport == "tcp":
+            raise SettingsError("--require-rdma needs --transport ucx: drop one of the two")
         if len(self.disk_pool_bytes) > 1:
             raise SettingsError("--disk-pool takes one folder: stripe several disks under one file system")
         if self.disk_pool_bytes and not self.verify_checksums:

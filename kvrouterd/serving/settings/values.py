@@ -63,6 +63,12 @@ def page_counts(text: str) -> list[int]:
     return [int(count) for count in counts]
 
 
+def port(text: str) -> int:
+    if not (re.fullmatch(r"\d{1,5}", text, re.ASCII) and int(text) < 1 << 16):
+        raise ValueError(f"{text!r} is not a port, such as 7412")
+    return int(text)
+
+
 def weight(text: str) -> float:
     if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", text):
         raise ValueError(f"{text!r} is not a weight of 0 or more, such as 1.5")
@@ -101,6 +107,7 @@ FILE = Kind("FILE", path)
 HTTP_URL = Kind("URL", http_url)
 INDEX_URL = Kind("URL", index_url, lambda url: re.sub(r"(?<=//).*(?=@)|(?<=password=)[^&]*", "***", url))
 NAME = Kind("NAME", label)
+PORT = Kind("PORT", port)
 SIZE = Kind("SIZE", size_bytes, size_text)
 SWITCH = Kind("", switch, lambda on: str(on).lower())
 TEXT = Kind("TEXT", label)

@@ -26,31 +26,35 @@ from kvrouterd_client._protocol.generated import common_pb2 as kvrouterd_dot_v1_
 from kvrouterd_client._protocol.generated import router_pb2 as kvrouterd_dot_v1_dot_router__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrouterd/v1/peer.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\x1a\x19kvrouterd/v1/router.proto\";\n\rSurveyRequest\x12*\n\x07queries\x18\x01 \x03(\x0b\x32\x19.kvrouterd.v1.SurveyQuery\"J\n\x0bSurveyQuery\x12\x11\n\tnamespace\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\"9\n\x0eSurveyResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Holdings\"\x8f\x01\n\x0bLinkRequest\x12(\n\x08greeting\x18\x01 \x01(\x0b\x32\x16.kvrouterd.v1.Greeting\x12\'\n\x08suspects\x18\x02 \x03(\x0b\x32\x15.kvrouterd.v1.Suspect\x12-\n\x0bsettlements\x18\x03 \x03(\x0b\x32\x18.kvrouterd.v1.Settlement\"8\n\x0cLinkResponse\x12(\n\x08greeting\x18\x01 \x01(\x0b\x32\x16.kvrouterd.v1.Greeting\"\x8e\x01\n\x08Greeting\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\x12\x13\n\x0bucx_address\x18\x03 \x01(\x0c\x12\x10\n\x08pull_tag\x18\x04 \x01(\x06\x12\x0f\n\x07\x65xpress\x18\x05 \x01(\x08\x12\x1b\n\x13takes_long_segments\x18\x06 \x01(\x08\"\xc0\x01\n\x04Pull\x12\x10\n\x08shelf_id\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x11\n\x04\x62\x61nd\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rmessage_pages\x18\x04 \x03(\r\x12\x11\n\tfirst_tag\x18\x05 \x01(\x06\x12\x0f\n\x07load_id\x18\x06 \x01(\x04\x12\x10\n\x08position\x18\x07 \x01(\r\x12\x13\n\x0bspare_pages\x18\x08 \x03(\rB\x07\n\x05_band\"b\n\x06Pulled\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x11\n\tchecksums\x18\x02 \x01(\x0c\x12\x0e\n\x06places\x18\x03 \x03(\r\x12\x15\n\rmay_have_more\x18\x04 \x01(\x08\x12\x0f\n\x07is_busy\x18\x05 \x01(\x08\"E\n\x07Suspect\x12\x10\n\x08shelf_id\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes2\x99\x01\n\x0bPeerService\x12\x41\n\x04Link\x12\x19.kvrouterd.v1.LinkRequest\x1a\x1a.kvrouterd.v1.LinkResponse(\x01\x30\x01\x12G\n\x06Survey\x12\x1b.kvrouterd.v1.SurveyRequest\x1a\x1c.kvrouterd.v1.SurveyResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrouterd/v1/peer.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\x1a\x19kvrouterd/v1/router.proto\"\x17\n\x15ListTransportsRequest\"%\n\x16ListTransportsResponse\x12\x0b\n\x03tcp\x18\x01 \x01(\x08\";\n\rSurveyRequest\x12*\n\x07queries\x18\x01 \x03(\x0b\x32\x19.kvrouterd.v1.SurveyQuery\"J\n\x0bSurveyQuery\x12\x11\n\tnamespace\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\"9\n\x0eSurveyResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Holdings\"\x8f\x01\n\x0bLinkRequest\x12(\n\x08greeting\x18\x01 \x01(\x0b\x32\x16.kvrouterd.v1.Greeting\x12\'\n\x08suspects\x18\x02 \x03(\x0b\x32\x15.kvrouterd.v1.Suspect\x12-\n\x0bsettlements\x18\x03 \x03(\x0b\x32\x18.kvrouterd.v1.Settlement\"8\n\x0cLinkResponse\x12(\n\x08greeting\x18\x01 \x01(\x0b\x32\x16.kvrouterd.v1.Greeting\"\xc3\x01\n\x08Greeting\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\x12\x13\n\x0bucx_address\x18\x03 \x01(\x0c\x12\x10\n\x08pull_tag\x18\x04 \x01(\x06\x12\x0f\n\x07\x65xpress\x18\x05 \x01(\x08\x12\x1b\n\x13takes_long_segments\x18\x06 \x01(\x08\x12\x10\n\x08over_tcp\x18\x07 \x01(\x08\x12\x10\n\x08tcp_port\x18\x08 \x01(\r\x12\x0f\n\x07tcp_key\x18\t \x01(\x0c\"\xc0\x01\n\x04Pull\x12\x10\n\x08shelf_id\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x11\n\x04\x62\x61nd\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rmessage_pages\x18\x04 \x03(\r\x12\x11\n\tfirst_tag\x18\x05 \x01(\x06\x12\x0f\n\x07load_id\x18\x06 \x01(\x04\x12\x10\n\x08position\x18\x07 \x01(\r\x12\x13\n\x0bspare_pages\x18\x08 \x03(\rB\x07\n\x05_band\"b\n\x06Pulled\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x11\n\tchecksums\x18\x02 \x01(\x0c\x12\x0e\n\x06places\x18\x03 \x03(\r\x12\x15\n\rmay_have_more\x18\x04 \x01(\x08\x12\x0f\n\x07is_busy\x18\x05 \x01(\x08\"E\n\x07Suspect\x12\x10\n\x08shelf_id\x18\x01 \x01(\x0c\x12(\n\x06hashes\x18\x02 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes2\xf6\x01\n\x0bPeerService\x12\x41\n\x04Link\x12\x19.kvrouterd.v1.LinkRequest\x1a\x1a.kvrouterd.v1.LinkResponse(\x01\x30\x01\x12G\n\x06Survey\x12\x1b.kvrouterd.v1.SurveyRequest\x1a\x1c.kvrouterd.v1.SurveyResponse(\x01\x30\x01\x12[\n\x0eListTransports\x12#.kvrouterd.v1.ListTransportsRequest\x1a$.kvrouterd.v1.ListTransportsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrouterd_client._protocol.generated.peer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SURVEYREQUEST']._serialized_start=95
-  _globals['_SURVEYREQUEST']._serialized_end=154
-  _globals['_SURVEYQUERY']._serialized_start=156
-  _globals['_SURVEYQUERY']._serialized_end=230
-  _globals['_SURVEYRESPONSE']._serialized_start=232
-  _globals['_SURVEYRESPONSE']._serialized_end=289
-  _globals['_LINKREQUEST']._serialized_start=292
-  _globals['_LINKREQUEST']._serialized_end=435
-  _globals['_LINKRESPONSE']._serialized_start=437
-  _globals['_LINKRESPONSE']._serialized_end=493
-  _globals['_GREETING']._serialized_start=496
-  _globals['_GREETING']._serialized_end=638
-  _globals['_PULL']._serialized_start=641
-  _globals['_PULL']._serialized_end=833
-  _globals['_PULLED']._serialized_start=835
-  _globals['_PULLED']._serialized_end=933
-  _globals['_SUSPECT']._serialized_start=935
-  _globals['_SUSPECT']._serialized_end=1004
-  _globals['_PEERSERVICE']._serialized_start=1007
-  _globals['_PEERSERVICE']._serialized_end=1160
+  _globals['_LISTTRANSPORTSREQUEST']._serialized_start=95
+  _globals['_LISTTRANSPORTSREQUEST']._serialized_end=118
+  _globals['_LISTTRANSPORTSRESPONSE']._serialized_start=120
+  _globals['_LISTTRANSPORTSRESPONSE']._serialized_end=157
+  _globals['_SURVEYREQUEST']._serialized_start=159
+  _globals['_SURVEYREQUEST']._serialized_end=218
+  _globals['_SURVEYQUERY']._serialized_start=220
+  _globals['_SURVEYQUERY']._serialized_end=294
+  _globals['_SURVEYRESPONSE']._serialized_start=296
+  _globals['_SURVEYRESPONSE']._serialized_end=353
+  _globals['_LINKREQUEST']._serialized_start=356
+  _globals['_LINKREQUEST']._serialized_end=499
+  _globals['_LINKRESPONSE']._serialized_start=501
+  _globals['_LINKRESPONSE']._serialized_end=557
+  _globals['_GREETING']._serialized_start=560
+  _globals['_GREETING']._serialized_end=755
+  _globals['_PULL']._serialized_start=758
+  _globals['_PULL']._serialized_end=950
+  _globals['_PULLED']._serialized_start=952
+  _globals['_PULLED']._serialized_end=1050
+  _globals['_SUSPECT']._serialized_start=1052
+  _globals['_SUSPECT']._serialized_end=1121
+  _globals['_PEERSERVICE']._serialized_start=1124
+  _globals['_PEERSERVICE']._serialized_end=1370
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ListTransportsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListTransportsResponse(_message.Message):
+    __slots__ = ("tcp",)
+    TCP_FIELD_NUMBER: _ClassVar[int]
+    tcp: bool
+    def __init__(self, tcp: bool = ...) -> None: ...
+
 class SurveyRequest(_message.Message):
     __slots__ = ("queries",)
     QUERIES_FIELD_NUMBER: _ClassVar[int]
@@ -44,20 +54,26 @@ class LinkResponse(_message.Message):
     def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("protocol_version", "incarnation", "ucx_address", "pull_tag", "express", "takes_long_segments")
+    __slots__ = ("protocol_version", "incarnation", "ucx_address", "pull_tag", "express", "takes_long_segments", "over_tcp", "tcp_port", "tcp_key")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     UCX_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PULL_TAG_FIELD_NUMBER: _ClassVar[int]
     EXPRESS_FIELD_NUMBER: _ClassVar[int]
     TAKES_LONG_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    OVER_TCP_FIELD_NUMBER: _ClassVar[int]
+    TCP_PORT_FIELD_NUMBER: _ClassVar[int]
+    TCP_KEY_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     incarnation: int
     ucx_address: bytes
     pull_tag: int
     express: bool
     takes_long_segments: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., incarnation: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., pull_tag: _Optional[int] = ..., express: bool = ..., takes_long_segments: bool = ...) -> None: ...
+    over_tcp: bool
+    tcp_port: int
+    tcp_key: bytes
+    def __init__(self, protocol_version: _Optional[int] = ..., incarnation: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., pull_tag: _Optional[int] = ..., express: bool = ..., takes_long_segments: bool = ..., over_tcp: bool = ..., tcp_port: _Optional[int] = ..., tcp_key: _Optional[bytes] = ...) -> None: ...
 
 class Pull(_message.Message):
     __slots__ = ("shelf_id", "hashes", "band", "message_pages", "first_tag", "load_id", "position", "spare_pages")

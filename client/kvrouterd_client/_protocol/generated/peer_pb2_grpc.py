@@ -45,6 +45,11 @@ class PeerServiceStub(object):
                 request_serializer=kvrouterd_dot_v1_dot_peer__pb2.SurveyRequest.SerializeToString,
                 response_deserializer=kvrouterd_dot_v1_dot_peer__pb2.SurveyResponse.FromString,
                 _registered_method=True)
+        self.ListTransports = channel.unary_unary(
+                '/kvrouterd.v1.PeerService/ListTransports',
+                request_serializer=kvrouterd_dot_v1_dot_peer__pb2.ListTransportsRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_peer__pb2.ListTransportsResponse.FromString,
+                _registered_method=True)
 
 
 class PeerServiceServicer(object):
@@ -52,7 +57,7 @@ class PeerServiceServicer(object):
     """
 
     def Link(self, request_iterator, context):
-        """A reader's stream to one owner. Greeting comes first. A pair of UCX endpoints lives as long as
+        """A reader's stream to one owner. Greeting comes first. A pair of endpoints lives as long as
         the stream, and a malformed request ends both.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -61,6 +66,13 @@ class PeerServiceServicer(object):
 
     def Survey(self, request_iterator, context):
         """Asks this node, in place of a router, which pages it holds. Each request gets one response.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTransports(self, request, context):
+        """A reader that would rather use TCP asks this before it opens a link.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -78,6 +90,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.Survey,
                     request_deserializer=kvrouterd_dot_v1_dot_peer__pb2.SurveyRequest.FromString,
                     response_serializer=kvrouterd_dot_v1_dot_peer__pb2.SurveyResponse.SerializeToString,
+            ),
+            'ListTransports': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTransports,
+                    request_deserializer=kvrouterd_dot_v1_dot_peer__pb2.ListTransportsRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_peer__pb2.ListTransportsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +152,33 @@ class PeerService(object):
             '/kvrouterd.v1.PeerService/Survey',
             kvrouterd_dot_v1_dot_peer__pb2.SurveyRequest.SerializeToString,
             kvrouterd_dot_v1_dot_peer__pb2.SurveyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTransports(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrouterd.v1.PeerService/ListTransports',
+            kvrouterd_dot_v1_dot_peer__pb2.ListTransportsRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_peer__pb2.ListTransportsResponse.FromString,
             options,
             channel_credentials,
             insecure,

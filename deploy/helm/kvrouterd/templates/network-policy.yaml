@@ -26,11 +26,11 @@ spec:
     matchLabels: {{- $nodes | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    # UCX has no authentication of its own, so only nodes may reach it.
+    # Only nodes may reach the ports for pages: 7412 for `transport: tcp`, and the range for UCX.
     - from:
         - podSelector:
             matchLabels: {{- $nodes | nindent 14 }}
-      ports: [{port: 7410}, {port: 7420, endPort: 7483}]
+      ports: [{port: 7410}, {port: 7412}, {port: 7420, endPort: 7483}]
     # For `kvrouterd status` in a router's pod.
     - from:
         - podSelector:

@@ -1,0 +1,57 @@
+"""Starts the transports that a node's settings ask for."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing
+
+from kvrouterd.errors import StartupError
+from kvrouterd.node.peers.transports import TcpOffer, Transports
+from kvrouterd.pools.pools import Pools
+from kvrouterd.serving import security
+from kvrouterd.serving.settings.schema import NodeSettings
+from kvrouterd.transport.tcp.connections import Listener
+from kvrouterd.transport.tcp.frames import PoolFile
+from kvrouterd.transport.ucx import Transport
+from kvrouterd.transport.worker import Pace
+from kvrouterd_client._protocol.pool_file import HEADER_BYTES
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def open_transports(
+    settings: NodeSettings, pools: Pools, pace: Pace, incarnation: int
+) -> AsyncIterator[Transports]:
+    with ExitStack() as stack:
+
+        async def start_ucx() -> Transport:
+            if settings.transport == "tcp":
+                log.info("starting UCX, for a peer that does not have --transport tcp")
+            transport = stack.enter_context(closing(Transport(settings.listen.is_loopback, pace)))
+            if settings.require_rdma:
+                transport.require_rdma()
+            if settings.needs_cuda:
+                transport.require_cuda()
+            for pool in (pools.host.pages, *(device.memory for device in pools.devices)):
+                transport.register(pool)
+            return transport
+
+        if settings.transport == "ucx":
+            transports = Transports(incarnation, start_ucx)
+            await transports.ucx()
+        else:
+            file = stack.enter_context(pools.host.path.open("rb", buffering=0))
+            listener = stack.enter_context(closing(_listen(settings)))
+            offer = TcpOffer(listener, PoolFile(pools.host.pages, file.fileno(), HEADER_BYTES))
+            fallback = start_ucx if settings.may_use_ucx else None
+            transports = Transports(incarnation, fallback, prefers_tcp=True, tcp_offer=offer)
+        yield transports
+
+
+def _listen(settings: NodeSettings) -> Listener:
+    tls_context = security.tls_server_context if security.uses_tls() else None
+    try:
+        return Listener(settings.listen.host, settings.tcp_port, tls_context)
+    except OSError as error:
+        where = settings.listen._replace(port=settings.tcp_port)
+        raise StartupError(f"cannot listen on {where}, the --tcp-port: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""Links over the kernel's own TCP, with or without TLS."""
