@@ -1,7 +1,7 @@
 // The Python module around copy.c. It checks every bound, so that no argument can lead outside an array.
 // _kernel.pyi describes its functions.
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
+#include "requests.h"  // It includes Python.h, which must come first.
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,6 +28,7 @@ typedef struct {
 
 static const char LAYOUT_NAME[] = "kvrouterd_client.Layout";
 #define MAX_PAGE_BYTES (INT64_C(1) << 48)
+#define MAX_SHORT_JOB_BYTES (INT64_C(2) << 20)
 
 static struct {
   const char *name;
@@ -210,6 +211,12 @@ static bool choose_pages(Job *job, const Layout *layout, const Arguments *given,
   return true;
 }
 
+// A short job keeps the GIL. Beside an engine that runs Python, getting it back would take 5 ms.
+static bool is_short(const Job *job) {
+  const Band *last = &job->bands[job->band_count - 1];
+  return job->pages <= MAX_SHORT_JOB_BYTES / (last->start_byte + last->size_bytes - job->bands[0].start_byte);
+}
+
 static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *tuple) {
   Arguments given;
   if (!PyArg_ParseTuple(tuple, "sOiLLOOOOOi", &given.instruction_set, &given.layout, &given.direction,
@@ -222,9 +229,9 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *tuple) {
   int64_t *places = NULL;
   Job job = {0};
   if (owners && choose_bands(&job, layout, &given) && choose_pages(&job, layout, &given, owners, &places)) {
-    PyThreadState *thread = PyEval_SaveThread();
+    PyThreadState *thread = is_short(&job) ? NULL : PyEval_SaveThread();
     const int64_t pages = run_job(&job, given.threads);
-    PyEval_RestoreThread(thread);
+    if (thread) PyEval_RestoreThread(thread);
     result = PyLong_FromLongLong(pages);
   }
   free(places);
@@ -250,6 +257,9 @@ static PyMethodDef functions[] = {
     {"instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
     {"layout", make_layout, METH_O, NULL},
     {"copy", copy, METH_VARARGS, NULL},
+    {"are_plain_hashes", are_plain_hashes, METH_O, NULL},
+    {"pack_plain_slots", pack_plain_slots, METH_VARARGS, NULL},
+    {"router_keys", router_keys, METH_VARARGS, NULL},
     {0},
 };
 

@@ -30,6 +30,7 @@ from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
 from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel
+from kvrouterd.transport.interface import frame
 from kvrouterd.transport.tcp.endpoint import TcpEndpoint
 from kvrouterd.transport.ucx import Transport, is_rdma
 from kvrouterd.transport.worker import is_tcp
@@ -202,7 +203,7 @@ async def _check_peer(address: str, transports: Transports, settings: NodeSettin
                 )
                 buffers = [protocol.frame_buffer(1), memoryview(bytearray(1))]
                 endpoint.receive(buffers, pull.first_tag, arrivals.put_nowait)
-                endpoint.send([protocol.frame(pull)], link.pull_tag, lambda _: None)
+                endpoint.send([frame(pull)], link.pull_tag, lambda _: None)
                 if cause := await arrivals.get():
                     raise StreamError(cause)
                 chosen = endpoint.transports

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from kvrouterd.router import http
 from kvrouterd.router.directory import Directory, MemoryDirectory
 from kvrouterd.router.queries import Queries
 from kvrouterd.router.service import RouterService
 from kvrouterd.serving.daemon import background_tasks, new_registry, spawn
-from kvrouterd.serving.servers import grpc_server, http_server
+from kvrouterd.serving.servers import grpc_server, http_server, tcp_listener
 from kvrouterd.serving.settings.schema import RouterSettings
 from kvrouterd_client._protocol.generated.router_pb2_grpc import (
     add_RouterServiceServicer_to_server as add_router_service,
@@ -31,7 +31,8 @@ async def running_router(settings: RouterSettings) -> AsyncIterator[None]:
         else:
             directory = MemoryDirectory()
         registry, queries = new_registry("router"), Queries(directory, settings.weights)
-        service = RouterService(directory, queries, settings.node_expiry_s, registry)
+        listener = stack.enter_context(closing(tcp_listener(settings.listen.host, settings.tcp_port)))
+        service = RouterService(directory, queries, settings.node_expiry_s, registry, listener)
         for part in (
             background_tasks(),
             grpc_server(settings.listen, {add_router_service: service}, service.ready),
@@ -44,5 +45,10 @@ async def running_router(settings: RouterSettings) -> AsyncIterator[None]:
             )
         stack.callback(service.begin_stop)
         spawn(service.warm_up())
-        log.info("router listening: gRPC on %s, HTTP on %s", settings.listen, settings.http)
+        log.info(
+            "router listening: gRPC on %s, HTTP on %s, TCP on port %d",
+            settings.listen,
+            settings.http,
+            listener.port,
+        )
         yield

@@ -45,7 +45,7 @@ class Queries:
         keys = [unpack_digests(query.keys) for query in queries]
         if (most := max(map(len, keys))) > MAX_REQUEST_PAGES:
             raise ValueError(f"{most} keys exceed the limit of {MAX_REQUEST_PAGES} for one query")
-        found = await self._directory.match(np.concatenate(keys), map(len, keys))
+        found = await self._directory.match(np.concatenate(keys) if keys[1:] else keys[0], map(len, keys))
         roster = await self._directory.roster()
         answers = [_located(roster, matches) for matches in found]
         for query, answer in zip(queries, answers, strict=True):

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -14,9 +16,19 @@ from kvrouterd.router.directory import Directory, DirectoryUnavailableError, Mem
 from kvrouterd.router.queries import Queries
 from kvrouterd.router.roster import Member, StaleInventoryError
 from kvrouterd.serving.daemon import spawn
+from kvrouterd.serving.direct_queries import answer_directly
 from kvrouterd.serving.servers import serve_stream
-from kvrouterd.serving.streams import ROUTER_RETRY_S, StreamError, check_version, messages, read
+from kvrouterd.serving.streams import (
+    ROUTER_RETRY_S,
+    StreamError,
+    check_version,
+    messages,
+    read,
+    until_first_ends,
+)
 from kvrouterd.serving.tallies import Durations
+from kvrouterd.transport.tcp.connections import Listener
+from kvrouterd.transport.tcp.endpoint import TcpEndpoint
 from kvrouterd_client._protocol.generated import router_pb2
 
 log = logging.getLogger(__name__)
@@ -29,10 +41,16 @@ _ANSWERS_PER_TURN, _BYTES_PER_TURN = 16, 256 << 10
 
 class RouterService:
     def __init__(
-        self, directory: Directory, queries: Queries, node_expiry_s: float, registry: CollectorRegistry
+        self,
+        directory: Directory,
+        queries: Queries,
+        node_expiry_s: float,
+        registry: CollectorRegistry,
+        listener: Listener | None = None,
     ) -> None:
         self.ready = asyncio.Event()
         self._stopping = False
+        self._listener = listener
         # What the last answers took of the event loop. Those from a shared index mostly wait.
         self._answer_s, self._is_local = 0.0, isinstance(directory, MemoryDirectory)
         self._directory, self._queries, self._node_expiry_s = directory, queries, node_expiry_s
@@ -77,13 +95,30 @@ class RouterService:
         await serve_stream(context, self._follow(context))
 
     async def Locate(self, _: Any, context: Any) -> None:
-        await self._serve(context, "locate", self._queries.locate, router_pb2.LocateResponse)
+        respond = partial(self._respond, "locate", self._queries.locate, router_pb2.LocateResponse)
+
+        async def answer() -> None:
+            async for request in messages(context):
+                response = await respond(request)
+                if request.wants_tcp and self._listener:
+                    response.tcp_port = self._listener.port
+                    with self._listener.expecting() as (response.tcp_key, arrival):
+                        await context.write(response)
+                        await until_first_ends(
+                            _answer_stream(context, respond), _answer_tcp(arrival, respond)
+                        )
+                    return
+                await context.write(response)
+
+        await _serve(context, answer())
 
     async def Match(self, _: Any, context: Any) -> None:
-        await self._serve(context, "match", self._queries.match, router_pb2.MatchResponse)
+        respond = partial(self._respond, "match", self._queries.match, router_pb2.MatchResponse)
+        await _serve(context, _answer_stream(context, respond))
 
     async def Route(self, _: Any, context: Any) -> None:
-        await self._serve(context, "route", self._queries.route, router_pb2.RouteResponse)
+        respond = partial(self._respond, "route", self._queries.route, router_pb2.RouteResponse)
+        await _serve(context, _answer_stream(context, respond))
 
     async def ListNodes(self, _: Any, context: Any) -> router_pb2.ListNodesResponse:
         try:
@@ -93,26 +128,19 @@ class RouterService:
         nodes = [members[address].node for address in sorted(members)]
         return router_pb2.ListNodesResponse(nodes=nodes, warming_up=not self.ready.is_set())
 
-    async def _serve(
-        self, context: Any, call: str, ask: Callable[[Any], Awaitable[Any]], response_type: Any
-    ) -> None:
-        async def answer() -> None:
-            async for request in messages(context):
-                response = response_type(warming_up=not self.ready.is_set())
-                for number, batch in enumerate(self._batches(request.queries)):
-                    if number:
-                        await asyncio.sleep(0)
-                    started_s = time.perf_counter()
-                    response.answers.extend(await ask(batch))
-                    duration_s = time.perf_counter() - started_s
-                    self._seconds.observe(call, duration_s, len(batch))
-                    self._answer_s = duration_s / len(batch) if self._is_local else 0
-                await context.write(response)
-
-        try:
-            await serve_stream(context, answer())
-        except DirectoryUnavailableError as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+    async def _respond(
+        self, call: str, ask: Callable[[Any], Awaitable[Any]], response_type: Any, request: Any
+    ) -> Any:
+        response = response_type(warming_up=not self.ready.is_set())
+        for number, batch in enumerate(self._batches(request.queries)):
+            if number:
+                await asyncio.sleep(0)
+            started_s = time.perf_counter()
+            response.answers.extend(await ask(batch))
+            duration_s = time.perf_counter() - started_s
+            self._seconds.observe(call, duration_s, len(batch))
+            self._answer_s = duration_s / len(batch) if self._is_local else 0
+        return response
 
     def _batches(self, queries: Iterable[Any]) -> Iterator[list[Any]]:
         batch, size_bytes = [], 0
@@ -172,3 +200,20 @@ class RouterService:
         except TimeoutError:
             self._resets["silent"].inc()
             raise StreamError(f"silent for {self._node_expiry_s:g} s") from None
+
+
+async def _serve(context: Any, answering: Awaitable[None]) -> None:
+    try:
+        await serve_stream(context, answering)
+    except DirectoryUnavailableError as error:
+        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+
+async def _answer_stream(context: Any, respond: Callable[[Any], Awaitable[Any]]) -> None:
+    async for request in messages(context):
+        await context.write(await respond(request))
+
+
+async def _answer_tcp(arrival: Awaitable[socket.socket], respond: Callable[[Any], Awaitable[Any]]) -> None:
+    await answer_directly(TcpEndpoint(await arrival, None), respond)
+    await asyncio.Event().wait()  # The stream goes on alone.

@@ -21,6 +21,7 @@ from kvrouterd.serving import security
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.streams import STREAM_ERRORS, describe
+from kvrouterd.transport.tcp.connections import Listener
 from kvrouterd_client._protocol.generated.proof_pb2_grpc import add_ProofServiceServicer_to_server
 from kvrouterd_client._protocol.wire import MAX_MESSAGE_BYTES, unix_target
 
@@ -136,6 +137,16 @@ async def http_server(
         yield
     finally:
         await runner.cleanup()
+
+
+def tcp_listener(host: str, port: int) -> Listener:
+    """For --tcp-port. It has TLS if gRPC has."""
+    try:
+        return Listener(host, port, security.tls_server_context if security.uses_tls() else None)
+    except OSError as error:
+        raise StartupError(
+            f"cannot listen on {Address(host, port)}, the --tcp-port: {error.strerror}"
+        ) from None
 
 
 def _guarded(handler: Any, over_tls: bool) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from google.protobuf.message import Message
+
 from kvrouterd.transport.worker import Buffer, Completion
 
 
@@ -31,3 +33,13 @@ class Endpoint(Protocol):
 
     def close(self) -> None:
         """Ends every message in flight. Their completions still say when the buffers are free."""
+
+
+def frame(message: Message) -> memoryview:
+    """The message after its length, since a receive does not say how much of its buffer was filled."""
+    body = message.SerializeToString()
+    return memoryview(len(body).to_bytes(4, "little") + body)
+
+
+def unframe(buffer: memoryview) -> bytes:
+    return bytes(buffer[4 : 4 + int.from_bytes(buffer[:4], "little")])

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ _DIGEST_BYTES = 8
 # A retired worker outlasts its links by this long, since a link that is being set up may have its address.
 _RETIREMENT_S = 2.5
 _HURRY_S = 0.5
+# A worker starts no further progress call after this long, so that the node's own engines get their turn.
+_TURN_S = 0.001
 # Every link has a standing receive, and UCXX can only be asked about each in turn. Past this many, they are
 # looked at less often than at every progress, so that idle links take a tenth of a busy loop's time at most.
 _FEW_STANDING = 32
@@ -59,7 +62,8 @@ class Pace:
         # Unless one page is larger. A link is known to be alive only by the messages that it completes.
         self.message_bytes = 4 << 20
         # Over TCP, one progress call sends all that has been posted, for as long as the peer keeps up.
-        self.tcp_window_bytes = 48 << 20
+        # The links of a worker that are sending share this.
+        self.tcp_window_bytes = 16 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -81,6 +85,8 @@ class Worker:
         self.ucx, self.array, self.pace = ucx, array, pace
         self.refuses_tcp = self.is_tainted = self._is_retired = False
         self._endpoints = 0
+        # The endpoints that have sends posted.
+        self.sending: set[Endpoint] = set()
         self._closing: dict[Endpoint, Any] = {}
         self._worker: Any = ucx.UCXWorker(context)
         self._worker.init_blocking_progress_mode()
@@ -173,8 +179,10 @@ class Worker:
 
     def _progress(self) -> None:
         is_busy = False
+        end_of_turn_s = time.monotonic() + _TURN_S
         for _ in range(0 if self._worker is None else self.pace.progress_steps):
-            if not (is_busy := self._worker.progress_once()):
+            is_busy = self._worker.progress_once()
+            if not is_busy or time.monotonic() > end_of_turn_s:
                 break
         self._complete(self._batches)
         self._skipped_standing = self._pause is not None
@@ -243,7 +251,7 @@ class Endpoint:
         requests = batch.requests
         while requests and requests[0].completed:
             if batch.is_send:
-                self._sending_bytes -= batch.buffers[batch.posted - len(requests)].nbytes
+                self._count_sending(-batch.buffers[batch.posted - len(requests)].nbytes)
             try:
                 requests.popleft().check_error()
                 if batch.is_progress:
@@ -257,7 +265,16 @@ class Endpoint:
 
     @property
     def _has_room(self) -> bool:
-        return self._sending_bytes < self._worker.pace.tcp_window_bytes or not self._is_tcp
+        """Each link may always have one message posted, so a frozen reader holds up no other."""
+        worker = self._worker
+        return self._sending_bytes * len(worker.sending) < worker.pace.tcp_window_bytes or not self._is_tcp
+
+    def _count_sending(self, change_bytes: int) -> None:
+        self._sending_bytes += change_bytes
+        if self._sending_bytes:
+            self._worker.sending.add(self)
+        else:
+            self._worker.sending.discard(self)
 
     def _send_more(self) -> None:
         while self._unsent and self._post(batch := self._unsent[0]):
@@ -277,7 +294,8 @@ class Endpoint:
                 tag = ucx.UCXXTag((batch.first_tag + batch.posted) % (1 << 64))
                 batch.requests.append(post(self._worker.array(buffer), tag))
                 batch.posted += 1
-                self._sending_bytes += batch.is_send and buffer.nbytes
+                if batch.is_send:
+                    self._count_sending(buffer.nbytes)
         # UCXX raises ValueError for a buffer in memory that it cannot use.
         except (ucx.UCXError, ValueError) as error:
             batch.error = f"UCX: {error}"

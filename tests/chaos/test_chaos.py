@@ -25,9 +25,10 @@ SECONDS, SEED = float(os.environ.get("CHAOS_SECONDS", 600)), int(os.environ.get(
 ROUND_S, FAULT_GAP_S = 30, 1.5
 MAX_LATE_S = 0.25
 MAX_GROWTH_MIB = 16
-# A router may gain a query stream from each node, and a node one to each router. A node's six links may each
-# end up on a retired UCX worker, which has six descriptors, and its two current ones each start a timer.
-MAX_NEW_DESCRIPTORS = {"router": 4, "node with a disk": 40, "node": 40, "direct client": 0, "client": 0}
+# A router may gain a query stream and its TCP connection from each node, and a node those to each router. A
+# node's six links may each end up on a retired UCX worker, which has six descriptors, and its two current
+# ones each start a timer.
+MAX_NEW_DESCRIPTORS = {"router": 8, "node with a disk": 40, "node": 40, "direct client": 0, "client": 0}
 
 
 class Faults:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrouterd.node.peers.protocol import frame
+from kvrouterd.transport.interface import frame
 from kvrouterd_client._protocol.generated import (
     common_pb2,
     engine_pb2,

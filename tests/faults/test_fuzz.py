@@ -29,6 +29,7 @@ from kvrouterd.node.peers import protocol
 from kvrouterd.node.routing.engine_events import EngineCache, EngineEventSettings
 from kvrouterd.node.routing.journal import Journals
 from kvrouterd.pools.pools import open_pools
+from kvrouterd.transport.interface import frame, unframe
 from kvrouterd_client._operations.handoff_record import Record
 from kvrouterd_client._protocol.generated import (
     control_pb2,
@@ -218,11 +219,11 @@ def test_any_pulls_and_notices_are_answered_or_refused(stocked):
             pull.first_tag = random.getrandbits(63)
             buffers = [protocol.frame_buffer(16), *np.zeros((len(pull.message_pages), 4096), np.uint8)]
             endpoint.receive(buffers, pull.first_tag, answered.set_result)
-            endpoint.send([protocol.frame(pull)], theirs.pull_tag, lambda _: None)
+            endpoint.send([frame(pull)], theirs.pull_tag, lambda _: None)
             await asyncio.wait([answered, ended], return_when=asyncio.FIRST_COMPLETED)
             if ended.done() or answered.result():
                 break
-            pages += peer_pb2.Pulled.FromString(protocol.unframe(buffers[0])).pages
+            pages += peer_pb2.Pulled.FromString(unframe(buffers[0])).pages
         else:
             await stream.write(random_message(random, peer_pb2.LinkRequest.DESCRIPTOR))
             await stream.done_writing()

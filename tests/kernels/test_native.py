@@ -16,6 +16,7 @@ from kvrouterd_client._copy.job import Direction, Job
 from kvrouterd_client._copy.native import NativeKernel
 from kvrouterd_client._copy.reference import ReferenceKernel
 from kvrouterd_client._protocol import _kernel
+from kvrouterd_client._protocol.identity import padded, router_keys
 from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 from tests.kernels.layouts import SLOTS, Scene, View, contiguous, layouts
 
@@ -183,3 +184,40 @@ def test_it_checks_every_bound_itself(changes, cause):
 def test_a_bad_layout_is_refused(bands):
     with pytest.raises(ValueError):
         _kernel.layout(bands)
+
+
+_some_hashes = st.integers(7, 33).flatmap(lambda size: st.lists(st.binary(min_size=size, max_size=size)))
+
+
+@SEEDED
+@given(
+    _some_hashes, st.lists(st.sampled_from([None, b"", b"12345678", bytearray(8), "12345678"]), max_size=1)
+)
+def test_plain_hashes_are_distinct_bytes_of_one_permitted_length(hashes, odd):
+    for given_hashes in (hashes + odd, odd + hashes, hashes + hashes[:1]):
+        lengths = {len(each) if type(each) is bytes else 0 for each in given_hashes}
+        is_plain = len(lengths) <= 1 and lengths <= set(range(8, 33))
+        assert _kernel.are_plain_hashes(given_hashes) == (
+            is_plain and len(set(given_hashes)) == len(given_hashes)
+        )
+
+
+@SEEDED
+@given(st.lists(st.integers(-1, 60) | st.sampled_from([True, 1.0, None, 1 << 63, 1 << 70]), max_size=8))
+def test_plain_slots_are_distinct_integers_in_range(slots):
+    is_plain = all(type(slot) is int and 0 <= slot < 50 for slot in slots) and len(set(slots)) == len(slots)
+    assert _kernel.pack_plain_slots(slots, 50) == (np.array(slots, np.int64).tobytes() if is_plain else None)
+
+
+def test_long_and_regular_requests_take_the_quick_way():
+    assert _kernel.are_plain_hashes([page.to_bytes(32, "big") for page in range(100_000)])
+    assert _kernel.pack_plain_slots(list(range(0, 1 << 26, 1 << 10)), 1 << 26) is not None
+
+
+@SEEDED
+@given(st.lists(st.binary(max_size=32), min_size=1), st.binary(min_size=32, max_size=32))
+def test_router_keys_equal_numpys(hashes, namespace):
+    assert _kernel.router_keys(hashes, namespace) == router_keys(padded(hashes), namespace).tobytes()
+    for arguments in (([*hashes, bytes(33)], namespace), ([*hashes, 1], namespace), (hashes, namespace[1:])):
+        with pytest.raises(ValueError):
+            _kernel.router_keys(*arguments)

@@ -56,6 +56,25 @@ def test_sends_past_the_window_follow_in_order_or_end_with_their_endpoint():
     with_transport(scenario)
 
 
+def test_readers_share_the_window_and_a_stuck_one_holds_up_no_other():
+    async def scenario(transport):
+        sent, window_bytes = random_bytes(24, MIB), transport.pace.tcp_window_bytes
+        sender, receiver = transport.sender, transport.receiver
+        links = [(sender.connect(receiver.address), receiver.connect(sender.address)) for _ in range(8)]
+        sends = [post(owner.send, list(sent), 100 * n) for n, (owner, _) in enumerate(links)]
+        assert links[-1][0]._sending_bytes == window_bytes // 8
+        landed = np.zeros_like(sent)
+        assert await asyncio.gather(post(links[-1][1].receive, list(landed), 700), sends[-1]) == [None] * 2
+        assert np.array_equal(landed, sent)
+        for owner, reader in links:
+            owner.close()
+            reader.close()
+        await asyncio.gather(*sends)
+        assert not sender.sending
+
+    with_transport(scenario)
+
+
 def test_closing_an_endpoint_ends_its_receives():
     async def scenario(transport):
         reader = transport.receiver.connect(transport.sender.address)

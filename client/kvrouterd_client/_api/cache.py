@@ -17,7 +17,15 @@ from kvrouterd_client._operations.load import LoadOperation
 from kvrouterd_client._operations.lookup import LookupOperation
 from kvrouterd_client._operations.operation import Operation, Outcome, Scope
 from kvrouterd_client._operations.store import StoreOperation
-from kvrouterd_client._protocol.arguments import check_slots, hint_json, integer, integers, seconds, text
+from kvrouterd_client._protocol.arguments import (
+    check_slots,
+    hint_json,
+    integer,
+    integers,
+    plain_slots,
+    seconds,
+    text,
+)
 from kvrouterd_client._protocol.generated import control_pb2
 from kvrouterd_client._protocol.results import ControlResult, LookupResult, Result, Status, TakeResult
 from kvrouterd_client._protocol.wire import MAX_PIN_S, MAX_REQUEST_PAGES, Integers, check_hashes, join_hashes
@@ -256,11 +264,13 @@ class Cache:
             zip(layout.groups, layout.first_pages(tokens, skipped), strict=True)
         ):
             name = f"slots of group {index}" if self._slots_by_group else "slots"
-            checked.append(integers(name, slots[index]))
+            plain = plain_slots(slots[index], group.slots)
+            checked.append(integers(name, slots[index]) if plain is None else plain)
             if not pages - first_page <= len(checked[-1]) <= pages:
                 needed = f", which needs the last {pages - first_page}" if first_page else ""
                 raise ValueError(f"got {pages} pages but {len(checked[-1])} {name}{needed}")
-            check_slots(checked[-1], group.slots, written)
+            if plain is None:
+                check_slots(checked[-1], group.slots, written)
             if written and not group.writable:
                 raise ValueError("cannot load into tensors that are read-only or broadcast")
         return checked

@@ -10,7 +10,7 @@ from kvrouterd_client._protocol.wire import Digests
 
 
 class NativeKernel:
-    """Copies between host tensors and the host pool. A job gives up the GIL once, whatever its size."""
+    """Copies between host tensors and the host pool. A job gives up the GIL once at most."""
 
     def __init__(self, bands: Sequence[BandParts], instruction_set: str) -> None:
         self.name = instruction_set

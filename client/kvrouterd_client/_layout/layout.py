@@ -179,7 +179,8 @@ class Availability:
         self._found = [any_of(flags.values(), pages) for flags in self.by_shards]
 
     def present(self) -> Sequence[bool]:
-        return tuple(reduce(np.logical_and, self._found).tolist())
+        flags = reduce(np.logical_and, self._found)
+        return (True,) * self._pages if leading_true(flags) == self._pages else tuple(flags.tolist())
 
     def prefixes(self) -> Sequence[int]:
         """Every length, in pages, that is usable in all groups. Ascending."""

@@ -2,9 +2,8 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
-
-from kvrouterd_client._protocol.wire import Bytes, Digests, Integers
 
 def instruction_sets() -> tuple[str, ...]:
     """Those that this processor has, the best first."""
@@ -18,15 +17,25 @@ def copy(
     action: int,
     first_band: int,
     bands: int,
-    pool: Bytes,
-    offsets: Integers,
-    slots: Integers,
-    digests: Digests,
-    stop: Bytes,
+    pool: NDArray[np.uint8],
+    offsets: NDArray[np.int64],
+    slots: NDArray[np.int64],
+    digests: NDArray[np.uint64],
+    stop: NDArray[np.uint8],
     threads: int,
     /,
 ) -> int:
-    """Hashes bands of pages into `digests`, without the GIL. Returns how many leading pages it did.
+    """Hashes bands of pages into `digests`. Returns how many leading pages it did.
 
     `action` 1 also copies them to their slots, and 2 from them. It ends early once `stop[0]` is set.
+    Past 2 MiB it gives up the GIL.
     """
+
+def are_plain_hashes(hashes: list[Any], /) -> bool:
+    """True only if all are `bytes`, of one permitted length, and distinct. Rarely it is False even so."""
+
+def pack_plain_slots(slots: list[Any], slot_count: int, /) -> bytearray | None:
+    """As 64-bit integers, only if all are `int`, in range and distinct. Rarely it is None even so."""
+
+def router_keys(hashes: list[bytes], namespace: bytes, /) -> bytearray:
+    """As 64-bit integers."""

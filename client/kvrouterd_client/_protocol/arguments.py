@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kvrouterd_client._protocol import kernel
 from kvrouterd_client._protocol.wire import MAX_HINT_BYTES, MAX_TIMEOUT_S, Integers
 
 
@@ -61,6 +62,14 @@ def seconds(name: str, value: Any, maximum: int = MAX_TIMEOUT_S) -> float:
     if not isinstance(value, (float, int, Real)) or not 0 <= float(value) <= maximum:
         raise ValueError(f"{name} must be between 0 and {maximum} seconds, not {value!r}")
     return float(value)
+
+
+def plain_slots(slots: Any, slot_count: int) -> Integers | None:
+    """The quick way for the usual slots: a list of distinct integers in range. Otherwise None."""
+    if type(slots) is list and kernel.INSTRUCTION_SETS:
+        packed = kernel.extension.pack_plain_slots(slots, slot_count)
+        return None if packed is None else np.frombuffer(packed, np.int64)
+    return None
 
 
 def check_slots(slots: Integers, slot_count: int, written: bool) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from kvrouterd_client._protocol import kernel
 from kvrouterd_client._protocol.generated import common_pb2, engine_pb2
 from kvrouterd_client._protocol.wire import (
     MAX_BANDS,
@@ -46,9 +47,11 @@ class Shard(NamedTuple):
         return cls(message.group, message.index, message.count, message.layout_tag)
 
     def to_message(self) -> common_pb2.Shard:
-        return common_pb2.Shard(
-            group=self.group, index=self.rank, count=self.ranks, layout_tag=self.layout_tag
-        )
+        self.fill(message := common_pb2.Shard())
+        return message
+
+    def fill(self, message: common_pb2.Shard) -> None:
+        message.group, message.index, message.count, message.layout_tag = self
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +100,8 @@ class ShelfSpec:
         return (0, *accumulate(self.band_bytes))
 
     def router_keys(self, hashes: Sequence[bytes]) -> Digests:
+        if kernel.INSTRUCTION_SETS:
+            return np.frombuffer(kernel.extension.router_keys(list(hashes), self.namespace), np.uint64)
         return router_keys(padded(hashes), self.namespace)
 
     def page_keys(self, hashes: Sequence[bytes]) -> Digests:
@@ -171,6 +176,8 @@ def padded(hashes: Sequence[bytes]) -> Bytes:
 
 def whole_pages(present: Mapping[Shard, Flags], own: Shard) -> dict[int, Flags]:
     """For each number of shards that `own`'s group is stored in, the pages that exist in all of them."""
+    if own.ranks == 1 and len(present) == 1 and own in present:
+        return {1: present[own]}
     by_rank: dict[int, dict[int, Flags]] = {}
     for shard, flags in present.items():
         other_layout = shard[:3] == own[:3] and shard != own
@@ -186,4 +193,7 @@ def whole_pages(present: Mapping[Shard, Flags], own: Shard) -> dict[int, Flags]:
 
 def any_of(flags: Iterable[Flags], pages: int) -> Flags:
     """It may return one of `flags` itself."""
-    return reduce(np.logical_or, given) if (given := list(flags)) else np.zeros(pages, np.bool_)
+    given = list(flags)
+    if len(given) == 1:
+        return given[0]
+    return reduce(np.logical_or, given) if given else np.zeros(pages, np.bool_)

@@ -1,8 +1,7 @@
 """The native extension, if it was built. Its source is in client/kernel."""
 
 import numpy as np
-
-from kvrouterd_client._protocol.wire import Bytes, Integers
+from numpy.typing import NDArray
 
 __all__ = ["INSTRUCTION_SETS", "copy_rows", "extension"]
 
@@ -19,7 +18,7 @@ MIN_KERNEL_BAND_BYTES = 241
 HASH, SCATTER, GATHER = range(3)
 
 
-def copy_rows(pool: Bytes, offsets: Integers, rows: Bytes) -> None:
+def copy_rows(pool: NDArray[np.uint8], offsets: NDArray[np.int64], rows: NDArray[np.uint8]) -> None:
     """Copies pages of a pool into `rows`, in one call."""
     digests = np.empty(len(offsets), np.uint64)
     layout = extension.layout(((rows,),))

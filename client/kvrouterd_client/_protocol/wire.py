@@ -9,6 +9,7 @@ from urllib.parse import quote
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrouterd_client._protocol import kernel
 from kvrouterd_client._protocol.generated import common_pb2
 
 PROTOCOL_VERSION = 1
@@ -69,10 +70,11 @@ def unpack_integers(packed: bytes) -> Integers:
 
 def check_hashes(hashes: Sequence[bytes]) -> list[bytes]:
     """Returns a private copy of a caller's hashes, or raises ValueError."""
-    if isinstance(hashes, bytes | str) or not hasattr(hashes, "__iter__"):
+    if isinstance(hashes, (bytes, str)) or not hasattr(hashes, "__iter__"):
         raise ValueError(f"hashes must be a list of bytes, not {type(hashes).__name__}")
     checked = list(hashes)
-    if not checked:
+    _check_page_count(len(checked))
+    if not checked or (kernel.INSTRUCTION_SETS and kernel.extension.are_plain_hashes(checked)):
         return checked
     # Counting in a list takes half as long as making a set.
     if list(map(type, checked)).count(bytes) < len(checked):
@@ -86,7 +88,6 @@ def check_hashes(hashes: Sequence[bytes]) -> list[bytes]:
         for length in (lengths := sorted(set(lengths))):
             _check_hash_length(length)
         raise ValueError(f"the page hashes of one request must have one length, not {lengths} bytes")
-    _check_page_count(len(checked))
     _check_distinct(checked)
     return checked
 

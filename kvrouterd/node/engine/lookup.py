@@ -76,7 +76,7 @@ class Lookups:
         for shard, flags, _ in self._memory.present(spec.namespace, hashes):
             add(shard, flags)
         status = common_pb2.STATUS_OK
-        if not complete():
+        if hashes and not (present and complete()):
             deadline_s = time.monotonic() + timeout_s
             # A hint names one source, but the other shards of its pages may be elsewhere.
             for hint in (hint_json, ""):
@@ -90,5 +90,7 @@ class Lookups:
                 answer.difference = explain_miss(self._memory, spec, hashes, located)
                 status = common_pb2.STATUS_UNAVAILABLE if located.failure else common_pb2.STATUS_MISS
         for shard, flags in present.items():
-            answer.shards.add(shard=shard.to_message(), present=flags.tobytes())
+            entry = answer.shards.add()
+            shard.fill(entry.shard)
+            entry.present = flags.tobytes()
         return answer, status, any_of(present.values(), len(hashes)).tobytes().count(1)

@@ -66,9 +66,9 @@ class Sources:
             if self._batches.may_write(self._slots):
                 return Obstacle.SLOTS_BUSY
         elif here:
-            first_row = here.find(hashes[:1])
-            if memory.readable(first_row, self._region)[0]:
-                if memory.is_kept(first_row)[0]:
+            first_row = here.row_by_hash[hashes[0]]
+            if memory.is_readable(first_row, self._region):
+                if memory.is_row_kept(first_row):
                     return self._claim(order, here, shelf, self._hashes[page : page + local_pages])
                 return self._mix(hashes, partial(self._claim, order, here, shelf)) or Obstacle.POOL_FULL
         elif shared := self._batches.in_flight(shelf, hashes[0], self.shunned, self._region.number):

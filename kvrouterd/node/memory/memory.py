@@ -70,9 +70,9 @@ class Memory:
     def present(self, namespace: bytes, hashes: Sequence[bytes]) -> Iterator[tuple[Shard, Flags, Integers]]:
         """Each shard of a namespace that has any of the pages here: which, and every page's row."""
         for shelf in self.shelves.in_namespace(namespace):
-            rows = shelf.find(hashes)
-            if (flags := rows != ABSENT).any():
-                yield shelf.spec.shard, flags, rows
+            if not shelf.row_by_hash.keys().isdisjoint(hashes):
+                rows = shelf.find(hashes)
+                yield shelf.spec.shard, rows != ABSENT, rows
 
     def on_disk(self, rows: Integers) -> Flags:
         return self.store.table.offset[rows] >> POOL_SHIFT > len(self.pools.devices)
@@ -82,6 +82,13 @@ class Memory:
         numbers = self.store.table.offset[rows] >> POOL_SHIFT
         flags: Flags = (numbers == 0) | (numbers == region.number)
         return flags
+
+    def is_readable(self, row: int, region: Region) -> bool:
+        """`readable`, for one page."""
+        return self.store.table.offset.item(row) >> POOL_SHIFT in (0, region.number)
+
+    def is_row_kept(self, row: int) -> bool:
+        return bool(self.store.table.state.item(row) == State.KEPT)
 
     def is_kept(self, rows: Integers) -> Flags:
         flags: Flags = self.store.table.state[rows] == State.KEPT
@@ -108,10 +115,11 @@ class Memory:
         """
         table = self.store.table
         rows = shelf.find_leading(hashes)
-        kinds = table.state[rows] + (table.offset[rows] >> POOL_SHIFT << 8)
-        rows = rows[: leading_true(kinds == kinds[0])]
+        if len(rows) > 1:
+            kinds = table.state[rows] + (table.offset[rows] >> POOL_SHIFT << 8)
+            rows = rows[: leading_true(kinds == kinds[0])]
         self.store.claim(rows)
-        return rows, kinds[0] & 255 == State.TRANSIENT
+        return rows, table.state.item(rows.item(0)) == State.TRANSIENT
 
     def claim_span(self, shelf: Shelf, first_offset: int, pages: int) -> Integers | None:
         """Claims the pages that lie end to end from an offset, if all are visible pages of `shelf`."""

@@ -19,7 +19,7 @@ from kvrouterd.node.peers.transports import Transports
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import StreamError, messages, read, until_first_ends
-from kvrouterd.transport.interface import Endpoint
+from kvrouterd.transport.interface import Endpoint, frame, unframe
 from kvrouterd.transport.worker import Pace
 from kvrouterd_client._protocol.generated import common_pb2, peer_pb2, router_pb2
 from kvrouterd_client._protocol.wire import MAX_REQUEST_PAGES, Integers, split_hashes
@@ -133,7 +133,7 @@ class _LinkToReader:
         try:
             if error:
                 raise StreamError(error)
-            self._answer(peer_pb2.Pull.FromString(protocol.unframe(self._pull_buffer)))
+            self._answer(peer_pb2.Pull.FromString(unframe(self._pull_buffer)))
         except Exception as refusal:  # It ends the link's stream, which reports it.
             self._failed.set_exception(refusal)
 
@@ -218,7 +218,7 @@ class _LinkToReader:
 
         self._sending_bytes += size_bytes
         self._watchdog.began()
-        self._endpoint.send([protocol.frame(reply.answer), *reply.messages], pull.first_tag, on_sent)
+        self._endpoint.send([frame(reply.answer), *reply.messages], pull.first_tag, on_sent)
         self._is_occupied = False
         self._listen()
 

@@ -14,18 +14,9 @@ MAX_PULL_BYTES = 64 << 20
 MAX_PULL_PAGES = 4096
 
 
-def frame(message: peer_pb2.Pull | peer_pb2.Pulled) -> memoryview:
-    body = message.SerializeToString()
-    return memoryview(len(body).to_bytes(4, "little") + body)
-
-
 def frame_buffer(pages: int) -> memoryview:
     """Room for the largest Pull or Pulled of that many pages."""
     return memoryview(bytearray(256 + 40 * pages))
-
-
-def unframe(buffer: memoryview) -> bytes:
-    return bytes(buffer[4 : 4 + int.from_bytes(buffer[:4], "little")])
 
 
 def connect(worker: Worker, theirs: peer_pb2.Greeting) -> Endpoint:

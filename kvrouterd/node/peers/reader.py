@@ -24,7 +24,7 @@ from kvrouterd.serving.streams import (
     read,
     until_first_ends,
 )
-from kvrouterd.transport.interface import Endpoint
+from kvrouterd.transport.interface import Endpoint, frame, unframe
 from kvrouterd_client._protocol.generated import common_pb2, peer_pb2
 from kvrouterd_client._protocol.wire import Bytes
 
@@ -153,13 +153,13 @@ class LinkToOwner:
         self._next_tag += 1 + len(request.buffers)
         # The owner gets to work while the receives are posted, which is still before any answer is read.
         # A frozen owner's socket takes pulls too, so sending one is no progress.
-        endpoint.send([protocol.frame(pull)], self._pull_tag, self._check, is_progress=False)
+        endpoint.send([frame(pull)], self._pull_tag, self._check, is_progress=False)
         framed = protocol.frame_buffer(sum(pull.message_pages))
 
         def on_received(error: str | None) -> None:
             answer = None
             try:
-                answer = None if error else peer_pb2.Pulled.FromString(protocol.unframe(framed))
+                answer = None if error else peer_pb2.Pulled.FromString(unframe(framed))
             except DecodeError:
                 error = "it sent a malformed answer"
             if answer and not _is_well_formed(answer, request):

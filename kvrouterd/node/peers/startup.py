@@ -4,12 +4,10 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 
-from kvrouterd.errors import StartupError
 from kvrouterd.node.peers.transports import TcpOffer, Transports
 from kvrouterd.pools.pools import Pools
-from kvrouterd.serving import security
+from kvrouterd.serving.servers import tcp_listener
 from kvrouterd.serving.settings.schema import NodeSettings
-from kvrouterd.transport.tcp.connections import Listener
 from kvrouterd.transport.tcp.frames import PoolFile
 from kvrouterd.transport.ucx import Transport
 from kvrouterd.transport.worker import Pace
@@ -41,17 +39,8 @@ async def open_transports(
             await transports.ucx()
         else:
             file = stack.enter_context(pools.host.path.open("rb", buffering=0))
-            listener = stack.enter_context(closing(_listen(settings)))
+            listener = stack.enter_context(closing(tcp_listener(settings.listen.host, settings.tcp_port)))
             offer = TcpOffer(listener, PoolFile(pools.host.pages, file.fileno(), HEADER_BYTES))
             fallback = start_ucx if settings.may_use_ucx else None
             transports = Transports(incarnation, fallback, prefers_tcp=True, tcp_offer=offer)
         yield transports
-
-
-def _listen(settings: NodeSettings) -> Listener:
-    tls_context = security.tls_server_context if security.uses_tls() else None
-    try:
-        return Listener(settings.listen.host, settings.tcp_port, tls_context)
-    except OSError as error:
-        where = settings.listen._replace(port=settings.tcp_port)
-        raise StartupError(f"cannot listen on {where}, the --tcp-port: {error.strerror}") from None

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -165,7 +166,7 @@ class Locator:
             self._streams[router] = QueryStream(
                 router,
                 lambda channel: router_pb2_grpc.RouterServiceStub(channel).Locate(),
-                router_pb2.LocateRequest,
+                partial(router_pb2.LocateRequest, wants_tcp=True),
                 configured=True,
             )
         stream = self._streams[router]

@@ -1,14 +1,18 @@
 """A stream of questions about who holds pages, to a router or to one node."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import Any
 
 import grpc
 
+from kvrouterd.serving import security
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.daemon import spawn
+from kvrouterd.serving.direct_queries import DirectQueries
 from kvrouterd.serving.streams import (
     STREAM_ERRORS,
     Outbox,
@@ -18,13 +22,19 @@ from kvrouterd.serving.streams import (
     read,
     until_first_ends,
 )
+from kvrouterd.transport.tcp.connections import dial
+from kvrouterd.transport.tcp.endpoint import TcpEndpoint
+from kvrouterd.transport.worker import TransportError
 from kvrouterd_client._protocol.generated import router_pb2
 
+log = logging.getLogger(__name__)
+
 _MAX_QUERIES = 4096
+_DIAL_S = 5.0
 
 
 class QueryStream:
-    """One stream, whose answers come in the order of its questions."""
+    """One stream, whose answers come in the order of its questions. A router adds a TCP connection to it."""
 
     def __init__(
         self,
@@ -37,6 +47,10 @@ class QueryStream:
         self.warming_up = False
         self._outbox: Outbox[Any] = Outbox(_MAX_QUERIES)
         self._waiting: deque[asyncio.Future[router_pb2.Holdings]] = deque()
+        self._direct: DirectQueries | None = None
+        # The query that is on that connection, if any.
+        self._direct_query: tuple[Any, asyncio.Future[router_pb2.Holdings]] | None = None
+        self._offer: asyncio.Future[router_pb2.LocateResponse] = asyncio.get_running_loop().create_future()
         self._task = spawn(self._run(address, start, request_type, configured))
 
     async def ask(self, query: Any, timeout_s: float) -> router_pb2.Holdings:
@@ -47,8 +61,10 @@ class QueryStream:
             raise StreamError(self.failure)
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[router_pb2.Holdings] = loop.create_future()
-        self._waiting.append(answer)
-        self._outbox.put(query)
+        if self._direct and self._direct.try_ask(query):
+            self._direct_query = query, answer
+        else:
+            self._ask_on_stream(query, answer)
         timer = loop.call_later(timeout_s, _settle_with, answer, TimeoutError)
         try:
             return await answer
@@ -56,10 +72,49 @@ class QueryStream:
             timer.cancel()
 
     def fail(self, cause: str) -> None:
-        self.failure = cause
+        self.failure = cause = self.failure or cause
         self._task.cancel()
+        if self._direct_query:
+            _settle_with(self._direct_query[1], StreamError(cause))
         while self._waiting:
             _settle_with(self._waiting.popleft(), StreamError(cause))
+
+    def _ask_on_stream(self, query: Any, answer: asyncio.Future[router_pb2.Holdings]) -> None:
+        self._waiting.append(answer)
+        self._outbox.put(query)
+
+    def _on_direct_response(self, response: router_pb2.LocateResponse | None) -> None:
+        """If the answer was too long or the connection has ended, the stream takes the query over."""
+        if response is None:
+            self._direct = None
+        else:
+            self.warming_up = response.warming_up
+        if not self._direct_query:
+            return
+        query, answer = self._direct_query
+        self._direct_query = None
+        if answer.done():
+            return
+        if response is not None and response.answers:
+            answer.set_result(response.answers[0])
+        else:
+            self._ask_on_stream(query, answer)
+
+    async def _connect_directly(self, host: str) -> None:
+        """If the port is out of reach, the stream goes on alone."""
+        offer = await self._offer
+        with ExitStack() as stack:
+            try:
+                async with asyncio.timeout(_DIAL_S):
+                    connection = await dial(host, offer.tcp_port, offer.tcp_key, security.tls_client())
+                endpoint = stack.enter_context(closing(TcpEndpoint(connection, None)))
+                self._direct = DirectQueries(endpoint, self._on_direct_response)
+            except (TransportError, TimeoutError) as error:
+                log.info(
+                    "lookups are slower, since the --tcp-port of router %s, %d, is out of reach: %s",
+                    *(host, offer.tcp_port, describe(error)),
+                )
+            await asyncio.Event().wait()
 
     async def _run(
         self, address: Address, start: Callable[[grpc.aio.Channel], Any], request_type: Any, configured: bool
@@ -69,6 +124,7 @@ class QueryStream:
                 call = start(channel)
                 await until_first_ends(
                     self._read_answers(call),
+                    self._connect_directly(address.host),
                     self._outbox.pump(lambda queries: call.write(request_type(queries=queries))),
                 )
         except STREAM_ERRORS as error:
@@ -78,6 +134,8 @@ class QueryStream:
         while True:
             response = await read(call)
             self.warming_up = getattr(response, "warming_up", False)
+            if getattr(response, "tcp_port", 0) and not self._offer.done():
+                self._offer.set_result(response)
             for answer in response.answers:
                 if not self._waiting:
                     raise StreamError("an answer came without a query")

@@ -90,6 +90,9 @@ class RouterSettings(DaemonSettings):
     https: Address | None = setting(
         ADDRESS, None, "With TLS on, routing as JSON is served here, and only here."
     )
+    tcp_port: int = setting(
+        PORT, "0", "Where nodes ask more quickly than over gRPC, if they can reach it. 0 takes any free port."
+    )
     node_expiry_s: float = setting(DURATION, "10s", "Forget a node that is silent this long.", "node-expiry")
     index_url: str = setting(INDEX_URL, "memory", "Or redis://HOST:PORT, for Valkey or Redis.", "index")
     weight_engine: float = setting(

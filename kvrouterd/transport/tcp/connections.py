@@ -34,7 +34,7 @@ class Listener:
         self._socket = socket.create_server(
             (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::"
         )
-        self._socket.setblocking(False)
+        _prepare(self._socket)
         self.port: int = self._socket.getsockname()[1]
         self._tls_context = tls_context
         self._expected: dict[bytes, asyncio.Future[socket.socket]] = {}
@@ -135,6 +135,10 @@ async def _connect(host: str, port: int) -> socket.socket:
 def _prepare(connection: socket.socket) -> None:
     connection.setblocking(False)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # BBR paces with a timer, and stalls now and then to probe. Bursts within a cluster lose a fifth to that.
+    if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+        with contextlib.suppress(OSError):  # The system does not allow it.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
     # Otherwise the kernel would go on sending the pool's pages after their node has let go of them, or died.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _DISCARD_UNSENT)
 

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import ClassVar
 
 from kvrouterd.transport.tcp import frames
 from kvrouterd.transport.tcp.bounce import through_host
@@ -18,9 +19,10 @@ from kvrouterd.transport.worker import Buffer, Completion, TransportError
 
 log = logging.getLogger(__name__)
 
-# What one link may move before the others, and the node's own engines, get the event loop.
+# What one link may read, and all links together may write, before the node's own engines get the event loop.
 _TURN_BYTES = 2 << 20
 _TLS_TURN_BYTES = 512 << 10
+_MIN_TURN_BYTES = 128 << 10
 # Holds a small request, or a frame's sizes and answer, so that those take one system call.
 _READ_AHEAD_BYTES = 4 << 10
 # Acknowledgements follow pulls on the socket, so pulls are read even while nobody waits for one.
@@ -48,6 +50,8 @@ class TcpEndpoint:
     """
 
     sends_from_devices = False
+    # The endpoints that wait for their sockets to take more.
+    _writers: ClassVar[set["TcpEndpoint"]] = set()
 
     def __init__(self, connection: socket.socket, pool: PoolFile | None) -> None:
         self._is_tls = isinstance(connection, ssl.SSLSocket)
@@ -61,7 +65,6 @@ class TcpEndpoint:
         self._failure: str | None = None
         self._unsent: deque[_Outgoing] = deque()
         self._unacknowledged: deque[Completion] = deque()
-        self._awaits_writable = False
         self._receives: deque[tuple[Sequence[Buffer], Completion]] = deque()
         # Frames that came before their receive was posted.
         self._early: deque[list[memoryview]] = deque()
@@ -80,7 +83,7 @@ class TcpEndpoint:
             return
         segments, is_lent = frames.frame(buffers, self._pool)
         self._unsent.append(_Outgoing(deque(segments), on_done, is_lent, is_progress))
-        if not self._awaits_writable:
+        if self not in self._writers:
             self._write()
 
     def receive(
@@ -103,6 +106,7 @@ class TcpEndpoint:
         self._failure = cause
         self._loop.remove_reader(self._descriptor)
         self._loop.remove_writer(self._descriptor)
+        self._writers.discard(self)
         self._socket.close()
         waiting = [*self._unacknowledged, *(each.on_done for each in self._unsent)]
         waiting += [on_done for _, on_done in self._receives]
@@ -122,7 +126,7 @@ class TcpEndpoint:
             self.close()
 
     def _write(self) -> None:
-        left_bytes = self._turn_bytes
+        left_bytes = max(_MIN_TURN_BYTES, self._turn_bytes // (len(self._writers) or 1))
         try:
             while self._unsent and left_bytes > 0:
                 outgoing = self._unsent[0]
@@ -140,11 +144,12 @@ class TcpEndpoint:
         except OSError as error:
             self._fail(describe(error))
             return
-        if self._unsent and not self._awaits_writable:
+        if self._unsent and self not in self._writers:
+            self._writers.add(self)
             self._loop.add_writer(self._descriptor, self._write)
-        elif self._awaits_writable and not self._unsent:
+        elif not self._unsent and self in self._writers:
+            self._writers.remove(self)
             self._loop.remove_writer(self._descriptor)
-        self._awaits_writable = bool(self._unsent)
 
     def _write_some(self, segments: deque[Segment], max_bytes: int) -> int:
         """Makes one system call, and removes what it has written."""
@@ -162,7 +167,9 @@ class TcpEndpoint:
             return sent_bytes
         if self._is_tls:
             # A write that would block must be repeated with the same length.
-            sent_bytes = self._socket.send(first[:_TLS_TURN_BYTES])
+            sent_bytes = self._socket.send(first[:_MIN_TURN_BYTES])
+        elif len(segments) == 1:
+            sent_bytes = self._socket.send(first[:max_bytes])
         else:
             views = []
             for segment in islice(segments, _MAX_GATHERED):
@@ -209,12 +216,14 @@ class TcpEndpoint:
         if is_direct:
             self._target = self._target[size_bytes:] or next(self._parser)
             return size_bytes, size_bytes < len(into) or not self._receives
-        unparsed = into[:size_bytes]
-        while unparsed and not self._failure:
-            taken = unparsed[: len(self._target)]
-            unparsed = unparsed[len(taken) :]
-            self._target[: len(taken)] = taken
-            self._target = self._target[len(taken) :] or next(self._parser)
+        start = 0
+        while (stop := start + len(self._target)) <= size_bytes and not self._failure:
+            self._target[:] = into[start:stop]
+            self._target = next(self._parser)
+            start = stop
+        if start < size_bytes and not self._failure:
+            self._target[: size_bytes - start] = into[start:size_bytes]
+            self._target = self._target[size_bytes - start :]
         return size_bytes, size_bytes < len(into)
 
     def _parse_frames(self) -> Generator[memoryview, None, None]:

@@ -15,6 +15,8 @@ HEADER = struct.Struct("<II")
 ACKNOWLEDGEMENT = HEADER.pack(0, 0)
 SIZE_BYTES = 8
 MAX_MESSAGES = 1 << 13
+# Up to this size a frame is written as one buffer, which costs less than gathering it.
+_MAX_JOINED_FRAME_BYTES = 16 << 10
 # Up to this size a copy costs less than a further system call and an acknowledgement.
 _MAX_COPIED_FRAME_BYTES = 256 << 10
 _MAX_COPIED_RUN_BYTES = 32 << 10
@@ -42,6 +44,8 @@ Segment = memoryview | FileRun
 def frame(buffers: Sequence[Buffer], pool: PoolFile | None) -> tuple[list[Segment], bool]:
     """Returns what to write, and whether the kernel will go on referring to the pool afterwards."""
     sizes = [buffer.nbytes for buffer in buffers]
+    if sum(sizes) <= _MAX_JOINED_FRAME_BYTES:
+        return [memoryview(b"".join([_header(sizes, False), *buffers]))], False  # type: ignore[list-item]
     is_lent = False
     segments: list[Segment]
     if pool and sum(sizes) > _MAX_COPIED_FRAME_BYTES:
@@ -49,8 +53,11 @@ def frame(buffers: Sequence[Buffer], pool: PoolFile | None) -> tuple[list[Segmen
         is_lent = any(isinstance(segment, FileRun) for segment in segments)
     else:
         segments = [memoryview(buffer) for buffer in buffers if buffer.nbytes]  # type: ignore[arg-type]
-    header = struct.pack(f"<II{len(sizes)}Q", len(sizes), is_lent, *sizes)
-    return [memoryview(header), *segments], is_lent
+    return [memoryview(_header(sizes, is_lent)), *segments], is_lent
+
+
+def _header(sizes: list[int], is_lent: bool) -> bytes:
+    return struct.pack(f"<II{len(sizes)}Q", len(sizes), is_lent, *sizes)
 
 
 def _with_file_runs(buffers: Sequence[Buffer], pool: PoolFile) -> list[Segment]:

@@ -73,10 +73,12 @@ class InventoryResponse(_message.Message):
     def __init__(self, heartbeat_ms: _Optional[int] = ..., index_id: _Optional[bytes] = ...) -> None: ...
 
 class LocateRequest(_message.Message):
-    __slots__ = ("queries",)
+    __slots__ = ("queries", "wants_tcp")
     QUERIES_FIELD_NUMBER: _ClassVar[int]
+    WANTS_TCP_FIELD_NUMBER: _ClassVar[int]
     queries: _containers.RepeatedCompositeFieldContainer[Query]
-    def __init__(self, queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ...) -> None: ...
+    wants_tcp: bool
+    def __init__(self, queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., wants_tcp: bool = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("keys", "family", "probes")
@@ -89,12 +91,16 @@ class Query(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., family: _Optional[bytes] = ..., probes: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class LocateResponse(_message.Message):
-    __slots__ = ("answers", "warming_up")
+    __slots__ = ("answers", "warming_up", "tcp_port", "tcp_key")
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     WARMING_UP_FIELD_NUMBER: _ClassVar[int]
+    TCP_PORT_FIELD_NUMBER: _ClassVar[int]
+    TCP_KEY_FIELD_NUMBER: _ClassVar[int]
     answers: _containers.RepeatedCompositeFieldContainer[Holdings]
     warming_up: bool
-    def __init__(self, answers: _Optional[_Iterable[_Union[Holdings, _Mapping]]] = ..., warming_up: bool = ...) -> None: ...
+    tcp_port: int
+    tcp_key: bytes
+    def __init__(self, answers: _Optional[_Iterable[_Union[Holdings, _Mapping]]] = ..., warming_up: bool = ..., tcp_port: _Optional[int] = ..., tcp_key: _Optional[bytes] = ...) -> None: ...
 
 class Holdings(_message.Message):
     __slots__ = ("holdings", "rival")

@@ -12,7 +12,7 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{- $nodes | nindent 14 }}
-      ports: [{port: 7400}]
+      ports: [{port: 7400}, {port: 7403}]
     - from: {{ toJson .Values.networkPolicy.clients }}
       ports: [{port: 7400, endPort: 7402}]
     - from: {{ toJson .Values.networkPolicy.monitoring }}

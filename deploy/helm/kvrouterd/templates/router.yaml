@@ -1,6 +1,6 @@
 {{- $any := include "kvrouterd.wildcard" . }}
 {{- $selector := include "kvrouterd.selector" (list . "router") }}
-{{- $settings := dict "listen" (printf "%s:7400" $any) "http" (printf "%s:7401" $any) }}
+{{- $settings := dict "listen" (printf "%s:7400" $any) "http" (printf "%s:7401" $any) "tcp-port" "7403" }}
 {{- if .Values.auth.tlsSecret }}
 {{- $_ := set $settings "https" (printf "%s:7402" $any) }}
 {{- end }}
