@@ -137,6 +137,56 @@ def clients():
         close(writer, small_writer, small)
 
 
+def readers():
+    """An owner's own engine loads one page after another, while six other nodes read from it."""
+    for transport in ("ucx", "tcp"):
+        with nodes(256 * MIB, *[(f"--transport={transport}", "--tcp-port=0")] * 7) as (owner, *others):
+            writer, small = Engine(owner, W2[0], 128, W2[2]), Engine(owner, 1, 1, W3[2])
+            hashes, page = writer.publish(), small.publish()
+            cues = [start_readers(node, [hashes])[0] for node in others]
+            latencies, pages = [], 0
+            for _ in range(8):
+                for cue in cues:
+                    cue.send(True)
+                while not all(cue.poll() for cue in cues):
+                    latencies.append(1000 * seconds(lambda: small.cache.load(page, [0]).result()))  # noqa: B023
+                    time.sleep(0.005)
+                pages += sum(cue.recv() for cue in cues)
+            p50, p99 = np.percentile(latencies, [50, 99])
+            print(
+                f"readers {transport}: a local page takes {p50:.1f} ms at p50, {p99:.1f} at p99; "
+                f"they got {pages / (8 * len(cues) * len(hashes)):.0%} of their pages"
+            )
+            for cue in cues:
+                cue.send(False)
+                cue.recv()
+            close(writer, small)
+
+
+def small():
+    """The engine waits for each result, or runs Python until it is done."""
+
+    def running_python(start):
+        transfer = start()
+        while not transfer.done():
+            sum(range(100))
+
+    with nodes(64 * MIB, (), ()) as (a, b):
+        writer, reader = Engine(a, 1, 256, W3[2]), Engine(b, 1, 256, W3[2])
+        reader.wait_for(hashes := writer.publish())
+        for name, start in {
+            "one local page": partial(writer.cache.load, hashes[:1], [0]),
+            "one remote page": partial(reader.cache.load, hashes[:1], [0], keep=False),
+            "lookup of 256 pages": partial(reader.cache.start_lookup, hashes),
+        }.items():
+            ways = (lambda start=start: start().result(), partial(running_python, start))
+            idle_s, busy_s = (medians(partial(seconds, way), repeats=300)[0] for way in ways)
+            print(
+                f"small: {name} takes {1e3 * idle_s:.2f} ms, or {1e3 * busy_s:.1f} beside a busy main thread"
+            )
+        close(writer, reader)
+
+
 def submit():
     with nodes(64 * MIB, ()) as (node,):
         engine = Engine(node, 28, 512, 28 * 64)
@@ -195,4 +245,4 @@ def ceiling():
 
 
 if __name__ == "__main__":
-    run([local, churn, clients, submit, scaling, ceiling], sys.argv[1:])
+    run([local, churn, clients, readers, small, submit, scaling, ceiling], sys.argv[1:])

@@ -22,6 +22,7 @@ WORKLOADS = {
 }
 LOOKS = {
     "kvrouterd": ("kvrouterd", "#0b63c5"),
+    "kvrouterd-tcp": ("with --transport tcp", "#063a73"),
     "kvrouterd-numpy": ("kvrouterd without its kernel", "#8db8e8"),
     "kvcr": ("KVCR", "#e08a1e"),
     "mooncake": ("Mooncake Store", "#4f9d69"),
@@ -40,6 +41,7 @@ def run(system, workload):
         "DO_NOT_TRACK": "1",
         "PYTHONDONTWRITEBYTECODE": "1",
         "KVROUTERD_DISABLE_KERNELS": "native" if variant == "numpy" else "",
+        "KVROUTERD_TRANSPORT": "tcp" if variant == "tcp" else "ucx",
     }
     command = [
         *ISOLATE,
@@ -85,7 +87,9 @@ def main():
     parser.add_argument(
         "workloads", nargs="*", default=list(WORKLOADS), help="W1..W4, or harness options in quotes"
     )
-    parser.add_argument("--systems", default="kvrouterd,kvcr,mooncake,redis", help="also kvrouterd-numpy")
+    parser.add_argument(
+        "--systems", default="kvrouterd,kvrouterd-tcp,kvcr,mooncake,redis", help="also kvrouterd-numpy"
+    )
     parser.add_argument("--rounds", type=int, default=1, help="interleaved rounds; medians are reported")
     parser.add_argument("--chart", type=Path, help="draw the throughputs into this file")
     args = parser.parse_args()

@@ -17,10 +17,10 @@ static uint64_t little_endian(uint64_t word) {
   return __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? word : __builtin_bswap64(word);
 }
 
-// The router key of a page hash, as router.proto defines it.
+// The router key of a page hash, as router.proto defines it. Bytes past the longest hash do not count.
 static uint64_t key_of(const char *hash, Py_ssize_t hash_bytes, const uint64_t namespace[HASH_WORDS]) {
   uint64_t words[HASH_WORDS] = {0}, key = 0;
-  if (hash_bytes == MAX_HASH_BYTES) {
+  if (hash_bytes >= MAX_HASH_BYTES) {
     memcpy(words, hash, MAX_HASH_BYTES);
   } else {
     memcpy(words, hash, hash_bytes);
@@ -111,9 +111,9 @@ PyObject *router_keys(PyObject *Py_UNUSED(module), PyObject *arguments) {
   for (Py_ssize_t index = 0; index < count; index++) {
     char *hash;
     Py_ssize_t hash_bytes;
-    if (PyBytes_AsStringAndSize(PyList_GetItem(hashes, index), &hash, &hash_bytes) || hash_bytes > MAX_HASH_BYTES) {
+    if (PyBytes_AsStringAndSize(PyList_GetItem(hashes, index), &hash, &hash_bytes)) {
       Py_DECREF(packed);
-      return PyErr_Format(PyExc_ValueError, "a page hash must be bytes, at most 32 of them");
+      return PyErr_Format(PyExc_ValueError, "a page hash must be bytes");
     }
     const uint64_t key = key_of(hash, hash_bytes, namespace);
     memcpy(keys + index * sizeof key, &key, sizeof key);

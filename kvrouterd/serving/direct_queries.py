@@ -62,7 +62,7 @@ async def answer_directly(endpoint: Endpoint, respond: Callable[[Any], Awaitable
 
     async def finish(post: Callable[..., None], message: memoryview) -> None:
         done: asyncio.Future[str | None] = loop.create_future()
-        post([message], _NO_TAG, lambda error: done.cancelled() or done.set_result(error))
+        post([message], _NO_TAG, lambda error: None if done.cancelled() else done.set_result(error))
         if error := await done:
             raise StreamError(error)
 

@@ -262,9 +262,11 @@ def test_an_owner_packs_a_large_pull_off_the_event_loop_and_within_its_budget(mo
         shelf = memory.shelves.of_spec(ShelfSpec({}, Shard(), (MIB,)))
         memory.seal(memory.reserve(shelf, 6, memory.host), hashes, np.zeros((6, 1), np.uint64))
         endpoint = SimpleNamespace(
-            send=lambda messages, *_: sent.put_nowait(messages), receive=lambda *_, **__: None
+            send=lambda messages, *_: sent.put_nowait(messages),
+            receive=lambda *_, **__: None,
+            sends_from_devices=True,
         )
-        link = owner._LinkToReader(memory, packing.PackingBuffers(), NodeMetrics(), endpoint, None)
+        link = owner._LinkToReader(memory, packing.PackingBuffers(), NodeMetrics(), endpoint, 0, None)
         link._answer(
             peer_pb2.Pull(shelf_id=shelf.spec.id, hashes=join_hashes(hashes[::-1]), message_pages=[2, 2, 2])
         )

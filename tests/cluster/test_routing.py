@@ -66,8 +66,9 @@ def test_streams_to_a_frozen_router_leave_no_connections(connect, cluster):
     cluster.wait_ready()
     eventually(lambda: engine.cache.lookup(new_hashes(1)).status == "miss")
     before = descriptors(router.process)
-    for _ in range(2):
+    for _ in range(3):
         with frozen(router.process):
             assert engine.cache.lookup(new_hashes(1)).status == "unavailable"
         eventually(lambda: engine.cache.lookup(new_hashes(1)).status == "miss")
-    eventually(lambda: descriptors(router.process) <= before)
+    # The first stream's TCP connection may not have been counted.
+    eventually(lambda: descriptors(router.process) <= before + 1)

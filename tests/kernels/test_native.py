@@ -215,9 +215,12 @@ def test_long_and_regular_requests_take_the_quick_way():
 
 
 @SEEDED
-@given(st.lists(st.binary(max_size=32), min_size=1), st.binary(min_size=32, max_size=32))
+@given(st.lists(st.binary(max_size=40), min_size=1), st.binary(min_size=32, max_size=32))
 def test_router_keys_equal_numpys(hashes, namespace):
-    assert _kernel.router_keys(hashes, namespace) == router_keys(padded(hashes), namespace).tobytes()
-    for arguments in (([*hashes, bytes(33)], namespace), ([*hashes, 1], namespace), (hashes, namespace[1:])):
+    assert (
+        _kernel.router_keys(hashes, namespace)
+        == router_keys(padded([each[:32] for each in hashes]), namespace).tobytes()
+    )
+    for arguments in (([*hashes, 1], namespace), (hashes, namespace[1:])):
         with pytest.raises(ValueError):
             _kernel.router_keys(*arguments)

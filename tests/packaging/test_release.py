@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from kvrouterd_client import page_hashes
+from tests.serving.test_security import share
 from tests.support import MIB, eventually, summary
 
 pytestmark = pytest.mark.packaging
@@ -34,15 +35,15 @@ def release(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("layerwise", [False, True])
+@pytest.mark.parametrize(("layerwise", "transport"), [(False, "ucx"), (True, "ucx"), (False, "tcp")])
 @pytest.mark.parametrize("released_node", ["todays client's", "released client's"])
-def test_pages_go_there_and_back(cluster, connect, release, released_node, layerwise):
+def test_pages_go_there_and_back(cluster, connect, release, released_node, layerwise, transport):
     """Today's client stores on one node. The released one loads that through the other, and stores it."""
     as_released = {"PYTHONPATH": f"{release}:{release}/client"}
     router = cluster.router()
     with mock.patch.dict(os.environ, as_released):
         old = cluster.node(128 * MIB, router)
-    new = cluster.node(128 * MIB, router)
+    new = cluster.node(128 * MIB, router, f"--transport={transport}", "--tcp-port=0")
     cluster.wait_ready()
     assert new.samples("kvrouterd_client_kernels") and not old.samples("kvrouterd_client_kernels")
     ours, theirs = (old, new) if released_node == "todays client's" else (new, old)
@@ -57,3 +58,12 @@ def test_pages_go_there_and_back(cluster, connect, release, released_node, layer
     eventually(lambda: cache.lookup(hashes).pages == 96)
     assert summary(cache.load(hashes, range(96, 192), 60, layerwise=layerwise)) == (96, "ok")
     assert np.array_equal(kv[:, :96], kv[:, 96:])
+
+
+def test_todays_nodes_use_a_released_router(cluster, connect, release):
+    with mock.patch.dict(os.environ, PYTHONPATH=f"{release}:{release}/client"):
+        router = cluster.router()
+    a, b = (cluster.node(MIB, router) for _ in "ab")
+    cluster.wait_ready()
+    assert "TCP on port" not in router.log
+    share(connect, a, b)
