@@ -159,6 +159,9 @@ class _Signing:
 
 
 def describe(error: BaseException) -> str:
+    # That is all that gRPC says of a write to a stream that has already ended.
+    if "Internal error from Core" in str(error):
+        return "the stream had been closed, as happens after either end was frozen, cut off or restarted"
     if isinstance(error, grpc.aio.AioRpcError):
         cause = error.details() or error.code().name
         # That is all that gRPC shows of a certificate that the other end refused.

@@ -1,6 +1,7 @@
 """What the two ends of a link between nodes share."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 from kvrouterd.serving.streams import StreamError, check_version
@@ -8,8 +9,12 @@ from kvrouterd.transport.worker import Endpoint, TransportError, Worker
 from kvrouterd_client._protocol.generated import peer_pb2
 from kvrouterd_client._protocol.wire import PROTOCOL_VERSION
 
+log = logging.getLogger(__name__)
+
 # A link with work in flight and no progress for this long is closed. UCX never notices a frozen peer.
 STALL_S = 2.0
+# A timer that is this late shows that the event loop was not running.
+_PAUSE_S = 0.5
 # The most that one pull may ask for, unless a single page is larger.
 MAX_PULL_BYTES = 64 << 20
 MAX_PULL_PAGES = 4096
@@ -71,7 +76,17 @@ class Watchdog:
             self._busy.clear()
 
     async def watch(self) -> None:
+        excused_progress_s = None
         while (quiet_s := self.quiet_s) < self._stall_s:
+            due_s = self._loop.time() + self._stall_s - quiet_s
             await asyncio.sleep(self._stall_s - quiet_s)
+            # The peer is not to blame for a silence in which this end was not listening. That counts once.
+            if self.in_flight and (late_s := self._loop.time() - due_s) > _PAUSE_S:
+                log.warning(
+                    "this node was frozen or overloaded for at least %.1f s during a transfer", late_s
+                )
+                if excused_progress_s != self._progressed_at_s():
+                    excused_progress_s = self._progressed_at_s()
+                    self._busy_since_s = max(self._busy_since_s, self._loop.time() - self._stall_s / 2)
             await self._busy.wait()
         raise StreamError(f"no progress for {self._stall_s:g} s")
