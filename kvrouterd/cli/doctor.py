@@ -16,19 +16,23 @@ from kvrouterd.cli.daemons import prepare
 from kvrouterd.cli.fleet import (
     SLOW_KERNEL_FIXES,
     TIMEOUT_S,
+    Report,
     ask_node,
     ask_router,
     clients_by_kernel,
     name_processes,
+    plain,
 )
 from kvrouterd.cli.machine import Finding
 from kvrouterd.cli.options import examples, json_option, setting_options
 from kvrouterd.errors import StartupError
 from kvrouterd.node.peers import protocol
+from kvrouterd.pools.topology import describe_devices
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
 from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel, read
+from kvrouterd.transport.memlock import MemlockError
 from kvrouterd.transport.ucx import Transport, is_rdma
 from kvrouterd.transport.worker import is_tcp
 from kvrouterd_client._protocol.generated import peer_pb2, peer_pb2_grpc
@@ -62,14 +66,15 @@ def doctor(as_json: bool, **flags: Any) -> None:
 async def _examine(settings: NodeSettings) -> list[Finding]:
     root = Path("/")
     findings = [
-        machine.check_memlock(settings, root),
         *machine.check_memory(settings, root),
         machine.check_gpu(root, wanted=bool(settings.gpu_pool_bytes)),
         _check_own_kernel(),
         listening := _check_socket(settings.socket),
     ]
+    node: Report = {}
     if listening.level == "ok":
-        findings += await _check_client_kernels(settings.listen.local)
+        node = await ask_node(str(settings.listen.local), configured=True)
+        findings += _check_client_kernels(node)
     routers = await asyncio.gather(*map(ask_router, settings.routers))
     for each in routers:
         if each["error"]:
@@ -93,7 +98,9 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
             )
         )
     try:
-        transport = Transport(loopback_only=settings.listen.is_loopback)
+        transport = Transport(settings.listen.is_loopback, settings.memory_pools_bytes)
+    except MemlockError as error:
+        return [machine.check_memlock(error.needed_bytes), *findings]
     except StartupError as error:
         return [
             Finding("ucx", "fail", str(error), "Unset the UCX_* variables, and add them back one at a time."),
@@ -108,6 +115,7 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
 
         modules = "with" if transport.has_infiniband_modules else "without"
         peers = sorted({address for router in routers for address in router["nodes"]})
+        devices = plain(describe_devices(transport.nics, settings.gpu_pool_bytes))
         return [
             Finding(
                 "ucx",
@@ -115,6 +123,8 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
                 f"{transport.version}, {modules} InfiniBand modules: {', '.join(transport.resources)}",
             ),
             machine.check_rdma(settings, transport, root),
+            machine.check_memlock(transport.memlock_bytes),
+            *machine.check_placement(settings, devices, node.get("host_pool_numa_nodes", [])),
             *([_check_ucx_cuda(transport)] if settings.needs_cuda else []),
             *findings,
             *await asyncio.gather(*map(check, peers)),
@@ -127,10 +137,9 @@ def _check_own_kernel() -> Finding:
     return Finding("kernel", "warn", "this install has no native kernel", SLOW_KERNEL_FIXES["numpy"])
 
 
-async def _check_client_kernels(node_address: Address) -> list[Finding]:
-    node = await ask_node(str(node_address), configured=True)
+def _check_client_kernels(node: Report) -> list[Finding]:
     if node["error"]:
-        what = f"cannot ask node {node_address} for its clients' kernels: {node['error']}"
+        what = f"cannot ask node {node['address']} for its clients' kernels: {node['error']}"
         return [
             Finding("kernel", "warn", what, "Give doctor the node's --listen, and its token or certificates.")
         ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from kvrouterd.cli.placement import far_pool_problems
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
 from kvrouterd.transport.worker import is_tcp
@@ -52,7 +53,7 @@ async def ask_node(address: str, configured: bool) -> Report:
             )
     except STREAM_ERRORS as error:
         return {"address": address, "error": describe(error)}
-    return {**_plain(answer), "error": ""}
+    return {**plain(answer), "error": ""}
 
 
 async def survey(routers: Sequence[Address], nodes: Sequence[Address]) -> Report:
@@ -108,13 +109,13 @@ def name_processes(process_ids: list[int]) -> str:
     return ", ".join(names[:_NAMED_PROCESSES] + ["..."] * (len(names) > _NAMED_PROCESSES))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """protobuf's own JSON would print 64-bit counts as strings."""
     if isinstance(value, Message):
-        return {field.name: _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+        return {field.name: plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
     if hasattr(value, "items"):
         return dict(sorted(value.items()))
-    return value if isinstance(value, str | int | float) else [_plain(item) for item in value]
+    return value if isinstance(value, str | int | float) else [plain(item) for item in value]
 
 
 def _hit_rate(node: Report) -> float | None:
@@ -222,6 +223,8 @@ def _problems_of(node: Report, fleet_has_pages: bool, has_company: bool) -> Iter
             f"{node['checksum_failures']} pages were corrupt, and dropped",
             "Check memory, disks and the network.",
         )
+    for what, fix in far_pool_problems(node["host_pool_numa_nodes"], node["devices"]):
+        yield "far_pool", what, fix
     for peer in node["peers"]:
         if node["rdma_ports"] and is_tcp(peer["transport"]):
             yield (

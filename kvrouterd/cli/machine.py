@@ -2,14 +2,17 @@
 
 import ctypes
 import os
-import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from kvrouterd.cli.placement import Device, far_pool_problems, name_devices
+from kvrouterd.errors import StartupError
+from kvrouterd.pools import numa
 from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.serving.settings.values import rounded_size
+from kvrouterd.transport import memlock
 from kvrouterd.transport.rdma import rdma_ports
 from kvrouterd.transport.ucx import Transport, is_rdma
 
@@ -60,21 +63,37 @@ def check_rdma(settings: NodeSettings, transport: Transport, root: Path) -> Find
     )
 
 
-def check_memlock(settings: NodeSettings, root: Path) -> Finding:
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    if limit == resource.RLIM_INFINITY:
-        return Finding("memlock", "ok", "unlimited")
-    what = f"the limit is {rounded_size(limit)}, and RDMA locks the pool's {settings.host_pool_bytes} bytes"
-    if limit > settings.host_pool_bytes:
-        return Finding("memlock", "ok", what)
-    if not rdma_ports(root):
-        return Finding("memlock", "ok", f"the limit is {rounded_size(limit)}, and TCP locks nothing")
-    return Finding(
-        "memlock",
-        "fail",
-        what,
-        "Set LimitMEMLOCK=infinity in the unit or the container runtime, or `ulimit -l unlimited`.",
-    )
+def check_memlock(needed_bytes: int) -> Finding:
+    try:
+        memlock.check(needed_bytes)
+    except memlock.MemlockError as error:
+        fix = "Set LimitMEMLOCK=infinity in the unit or the container runtime, or `ulimit -l unlimited`."
+        return Finding("memlock", "fail", error.what, fix)
+    if not needed_bytes:
+        return Finding("memlock", "ok", "UCX uses no RDMA device, and TCP pins nothing")
+    return Finding("memlock", "ok", memlock.describe(needed_bytes, memlock.limit_bytes()))
+
+
+def check_placement(
+    settings: NodeSettings, devices: Sequence[Device], running_numa_nodes: Sequence[int]
+) -> Iterator[Finding]:
+    """The pool is where --numa-node puts it, or else where the running node has it, or else anywhere."""
+    names = [name_devices(devices, kind) for kind in ("nic", "gpu")]
+    yield Finding("devices", "ok", f"NICs: {names[0] or 'none'}; GPUs: {names[1] or 'none'}")
+    pool_numa_nodes = running_numa_nodes or numa.all_numa_nodes()
+    if settings.numa_node is not None:
+        pool_numa_nodes = [settings.numa_node]
+        try:
+            numa.usable_cpus(settings.numa_node, settings.host_pool_bytes)
+        except StartupError as error:
+            yield Finding("numa", "fail", str(error), "Choose another --numa-node, or leave it out.")
+            return
+    is_known = running_numa_nodes or settings.numa_node is not None
+    problems = list(far_pool_problems(pool_numa_nodes, devices, "has" if is_known else "may get"))
+    for what, fix in problems:
+        yield Finding("numa", "warn", what, fix)
+    if not problems:
+        yield Finding("numa", "ok", "no NIC or GPU is known to be far from the host pool")
 
 
 def check_memory(settings: NodeSettings, root: Path) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from kvrouterd.cli.fleet import Report, clients_by_kernel, conclude, live_nodes, name_processes, survey
 from kvrouterd.cli.options import configured_value, credential_options, examples, json_option
+from kvrouterd.cli.placement import name_devices
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
 from kvrouterd.serving.settings.values import duration_s, rounded_size
@@ -123,6 +124,18 @@ def _render(report: Report) -> Group:
                 )
                 for node in nodes
                 for pool in node["pools"]
+            ),
+        ),
+        *_table(
+            ("node", "host pool on NUMA", "nics", "gpus"),
+            (
+                (
+                    node["address"],
+                    ", ".join(map(str, node["host_pool_numa_nodes"])) or "-",
+                    name_devices(node["devices"], "nic") or "-",
+                    name_devices(node["devices"], "gpu") or "-",
+                )
+                for node in nodes
             ),
         ),
         *_table(

@@ -32,6 +32,7 @@ from kvrouterd.node.routing.locator import Locator
 from kvrouterd.node.routing.routers import Routers
 from kvrouterd.node.status import StatusService
 from kvrouterd.pools.pools import open_pools
+from kvrouterd.pools.topology import describe_devices
 from kvrouterd.serving.daemon import background_tasks, spawn
 from kvrouterd.serving.servers import grpc_server, http_server
 from kvrouterd.serving.settings.schema import NodeSettings
@@ -66,9 +67,10 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
                 incarnation,
                 settings.start_empty,
                 settings.release_on_stop,
+                settings.numa_node,
             )
         )
-        transport = Transport(loopback_only=settings.listen.is_loopback)
+        transport = Transport(settings.listen.is_loopback, settings.memory_pools_bytes)
         stack.callback(transport.close)
         if settings.require_rdma:
             transport.require_rdma()
@@ -118,7 +120,16 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             open_commands, incarnation, pools, metrics, signals, settings.verify_checksums
         )
         control = ControlService(memory, loads, locator, Fleet(memory, routers, locator, identity.address))
-        status = StatusService(metrics, memory.shelves, identity.address, links, routers, inventory)
+        status = StatusService(
+            metrics,
+            memory.shelves,
+            identity.address,
+            links,
+            routers,
+            inventory,
+            lambda: describe_devices(transport.nics, settings.gpu_pool_bytes),
+            pools.host.numa_nodes,
+        )
         if settings.client_listen:
             remote = {add_engine_service: replace(engines, streams_only=True), add_control_service: control}
             await stack.enter_async_context(grpc_server(settings.client_listen, remote))

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from prometheus_client import Gauge
@@ -30,6 +30,8 @@ class StatusService:
         links: Links,
         routers: Routers,
         inventory: Inventory,
+        devices: Callable[[], list[GetStatusResponse.Device]],
+        host_pool_numa_nodes: Sequence[int],
     ) -> None:
         self._metrics = metrics
         self._shelves = shelves
@@ -37,6 +39,8 @@ class StatusService:
         self._links = links
         self._routers = routers
         self._inventory = inventory
+        self._devices = devices
+        self._host_pool_numa_nodes = host_pool_numa_nodes
         self._started_s = time.monotonic()
         Gauge(
             "kvrouterd_rdma_ports",
@@ -92,6 +96,8 @@ class StatusService:
             stores=by("outcome", "operations_total", op="store"),
             checksum_failures=by("", "checksum_failures_total").total(),
             peer_failures=by("", "peer_failures_total").total(),
+            devices=self._devices(),
+            host_pool_numa_nodes=self._host_pool_numa_nodes,
         )
 
     def _namespaces(self) -> list[GetStatusResponse.Namespace]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from kvrouterd.errors import StartupError
+from kvrouterd.pools import numa
 from kvrouterd.pools.folders import has_format, open_pool_file
 from kvrouterd_client._protocol import pool_file
 from kvrouterd_client._protocol.wire import Bytes
@@ -32,6 +33,7 @@ class HostPool:
         self.id = int(header[3]) or 1 + secrets.randbits(63)
         header[:4] = [pool_file.MAGIC, pool_file.FORMAT_VERSION, incarnation, self.id]
         pool_file.populate(self.pages)
+        self.numa_nodes = numa.numa_nodes_of(self.pages)
 
     def generation(self, index: int) -> int:
         return int(self._generations[index])
@@ -47,7 +49,7 @@ class HostPool:
 
 @contextmanager
 def open_host_pool(
-    state_dir: Path, size_bytes: int, incarnation: int, start_empty: bool
+    state_dir: Path, size_bytes: int, incarnation: int, start_empty: bool, numa_node: int | None = None
 ) -> Iterator[HostPool]:
     """Takes over the file of an earlier run where it can. The caller must have locked the folder."""
     path, needed_bytes = state_dir.absolute() / FILE_NAME, pool_file.HEADER_BYTES + size_bytes
@@ -57,13 +59,19 @@ def open_host_pool(
             path.unlink(missing_ok=True)
         with open(open_pool_file(path), "r+b", buffering=0) as file:
             try:
-                pool = HostPool(path, _allocate(file.fileno(), needed_bytes, state_dir), incarnation)
+                memory = _allocate(file.fileno(), needed_bytes, state_dir, numa_node)
+                pool = HostPool(path, memory, incarnation)
             except BaseException:
                 if is_new:
                     path.unlink()
                 raise
     except OSError as error:
         raise StartupError(f"cannot create the host pool in {state_dir}: {error.strerror}") from None
+    if numa_node is not None and pool.numa_nodes != [numa_node]:
+        log.warning(
+            "the host pool could not all move to NUMA node %d: stop its engines, or give --start-empty",
+            numa_node,
+        )
     with closing(pool.locks):
         yield pool
 
@@ -83,7 +91,7 @@ def _can_reuse(path: Path, needed_bytes: int) -> bool:
     return old_bytes <= needed_bytes
 
 
-def _allocate(descriptor: int, needed_bytes: int, state_dir: Path) -> Bytes:
+def _allocate(descriptor: int, needed_bytes: int, state_dir: Path, numa_node: int | None) -> Bytes:
     """Takes all the space now: running out later would be a SIGBUS in whoever touched it."""
     space, file = os.fstatvfs(descriptor), os.fstat(descriptor)
     free_bytes = space.f_bavail * space.f_frsize + 512 * file.st_blocks
@@ -97,6 +105,8 @@ def _allocate(descriptor: int, needed_bytes: int, state_dir: Path) -> Bytes:
     try:
         os.ftruncate(descriptor, needed_bytes)
         memory = pool_file.map_file(descriptor)
+        if numa_node is not None:
+            numa.bind_memory(memory, numa_node, filled_bytes=file.st_size)
         for offset in range(file.st_size, needed_bytes, pool_file.HUGE_PAGE_BYTES):
             os.pwrite(descriptor, b"\0", offset)
         if not pool_file.use_huge_pages(memory):

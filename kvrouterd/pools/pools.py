@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kvrouterd.errors import StartupError
+from kvrouterd.pools import numa
 from kvrouterd.pools.device import DevicePool, pinned
 from kvrouterd.pools.disk import DiskPool
 from kvrouterd.pools.folders import exclusive
@@ -115,7 +116,11 @@ def open_pools(
     incarnation: int,
     start_empty: bool,
     release_on_stop: bool,
+    numa_node: int | None = None,
 ) -> Iterator[Pools]:
+    """With `numa_node`, it binds the process's threads too, so that all else they allocate is near."""
+    if numa_node is not None:
+        numa.bind_threads(numa.usable_cpus(numa_node, host_bytes))
     with ExitStack() as stack:
         stack.enter_context(exclusive(state_dir, "--state-dir", "host"))
         devices = [
@@ -128,7 +133,7 @@ def open_pools(
                 stack.enter_context(exclusive(folder, "--disk-pool", "disk"))
             disk = stack.enter_context(closing(DiskPool(folder, size_bytes, start_empty)))
         is_first_run = not (state_dir / FILE_NAME).exists()
-        host = stack.enter_context(open_host_pool(state_dir, host_bytes, incarnation, start_empty))
+        host = stack.enter_context(open_host_pool(state_dir, host_bytes, incarnation, start_empty, numa_node))
 
         @stack.push
         def release(_: object, error: BaseException | None, __: object) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from functools import cache
 from typing import Any
 
 
@@ -17,6 +18,40 @@ class _MemoryMapParameters(ctypes.Structure):
     ADDRESS_AND_LENGTH = 0b11
 
 
+class RequestParameters(ctypes.Structure):
+    """ucp_request_param_t, of which only `memh` is used."""
+
+    _fields_ = (
+        ("field_mask", ctypes.c_uint32),
+        ("flags", ctypes.c_uint32),
+        ("unset", ctypes.c_uint64 * 7),
+        ("registration", ctypes.c_void_p),
+        ("unset_after", ctypes.c_uint64 * 8),
+    )
+    REGISTRATION = 1 << 8
+
+
+@cache
+def message_calls() -> ctypes.PyDLL:
+    """UCX's calls for one message, with their types. None of them waits, so they keep the GIL."""
+    calls = ctypes.PyDLL("libucp.so.0")
+    pointer = ctypes.c_void_p
+    word = ctypes.c_uint64
+    parameters = ctypes.POINTER(RequestParameters)
+    signatures: tuple[tuple[Any, Any, list[Any]], ...] = (
+        (calls.ucp_tag_send_nbx, pointer, [pointer, pointer, word, word, parameters]),
+        (calls.ucp_tag_recv_nbx, pointer, [pointer, pointer, word, word, word, parameters]),
+        (calls.ucp_request_check_status, ctypes.c_int8, [pointer]),
+        (calls.ucp_request_cancel, None, [pointer, pointer]),
+        (calls.ucp_request_free, None, [pointer]),
+        (calls.ucs_status_string, ctypes.c_char_p, [ctypes.c_int8]),
+    )
+    for call, result, arguments in signatures:
+        call.restype = result
+        call.argtypes = arguments
+    return calls
+
+
 def map_memory(context: int, address: int, size_bytes: int) -> tuple[int, ctypes.c_void_p]:
     """Returns UCX's status, and the registration."""
     parameters = _MemoryMapParameters(_MemoryMapParameters.ADDRESS_AND_LENGTH, address, size_bytes)
@@ -25,8 +60,8 @@ def map_memory(context: int, address: int, size_bytes: int) -> tuple[int, ctypes
     return ctypes.c_int8(status).value, handle
 
 
-def unmap_memory(context: int, registration: ctypes.c_void_p) -> None:
-    _ucp().ucp_mem_unmap(ctypes.c_void_p(context), registration)
+def unmap_memory(context: int, registration: int) -> None:
+    _ucp().ucp_mem_unmap(ctypes.c_void_p(context), ctypes.c_void_p(registration))
 
 
 def has_unclaimed_message(worker: int, discard: bool) -> bool:

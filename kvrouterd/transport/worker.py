@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from xxhash import xxh3_64_digest
 
 from kvrouterd.transport import native
+from kvrouterd.transport.registered import MessageError, RegisteredMemory, Request
 from kvrouterd.transport.sockets import cut_sockets
 from kvrouterd_client._protocol.wire import Bytes
 
@@ -77,7 +78,11 @@ class _Batch:
 
 
 class Worker:
-    def __init__(self, ucx: Any, array: Any, context: Any, pace: Pace) -> None:
+    def __init__(
+        self, ucx: Any, array: Any, context: Any, pace: Pace, registered: RegisteredMemory | None
+    ) -> None:
+        """`registered` is given with RDMA, where messages must name their registration."""
+        self.registered = registered
         self.ucx, self.array, self.pace = ucx, array, pace
         self.refuses_tcp = self.is_tainted = self._is_retired = False
         self._endpoints = 0
@@ -98,6 +103,14 @@ class Worker:
     @property
     def is_destroyed(self) -> bool:
         return self._worker is None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._batches)
+
+    @property
+    def handle(self) -> int:
+        return int(self._worker.handle)
 
     def connect(self, address: bytes) -> "Endpoint":
         if self.is_destroyed:
@@ -136,10 +149,20 @@ class Worker:
         self._closing[endpoint] = inner
         # An endpoint that fails hands its requests to the worker, which cancels them only when told to.
         self._worker.cancel_inflight_requests()
+        for batch in self._batches:
+            if batch.endpoint is endpoint:
+                self.cancel_receives(batch)
         self.schedule()
         self._endpoints -= 1
         if self._is_retired:
             self.retire()
+
+    def cancel_receives(self, batch: _Batch) -> None:
+        """Those into registered memory, which UCXX does not know of."""
+        if self.registered and not batch.is_send:
+            for request in batch.requests:
+                if isinstance(request, Request):
+                    request.cancel(self.handle)
 
     def retire(self) -> None:
         self._is_retired = True
@@ -182,14 +205,20 @@ class Worker:
             self._complete(self._standing)
             if len(self._standing) > _FEW_STANDING:
                 self._pause = self.loop.call_later(len(self._standing) * _STANDING_PAUSE_S, self._end_pause)
-        # Sleeping on the descriptor is safe only once the worker is armed.
-        if is_busy or not (self._scheduled or self._worker is None or self._worker.arm()):
+        if is_busy or not (self._scheduled or self._worker is None or self._arm()):
             self.schedule()
         if self._closing:
             for endpoint in self._closing.keys() - {
                 batch.endpoint for batch in (*self._batches, *self._standing)
             }:
                 native.forget_cancelled(self._closing.pop(endpoint))
+
+    def _arm(self) -> bool:
+        """Returns whether it is safe to sleep on the descriptor."""
+        if not self._worker.arm():
+            return False
+        # Verbs signal only what completes after the arming, so look once more for what came just before.
+        return not (self.registered and self._worker.progress_once())
 
     def _end_pause(self) -> None:
         self._pause = None
@@ -212,6 +241,7 @@ class Endpoint:
         self.transports = native.transports_of(endpoint.handle)
         # When a message last completed, on the event loop's clock.
         self.progressed_at_s = 0.0
+        self.opened_at_s = worker.loop.time()
         self._is_tcp, self._sending_bytes = is_tcp(self.transports), 0
         self._unsent: deque[_Batch] = deque()
 
@@ -246,8 +276,10 @@ class Endpoint:
                 requests.popleft().check_error()
                 if batch.is_progress:
                     self.progressed_at_s = self._worker.loop.time()
-            except self._worker.ucx.UCXError as error:
-                batch.error = batch.error or f"UCX: {error}"
+            except (self._worker.ucx.UCXError, MessageError) as error:
+                if not batch.error:
+                    batch.error = f"UCX: {error}"
+                    self._worker.cancel_receives(batch)
         if self._unsent and self._has_room:
             self._send_more()
             self._worker.schedule()
@@ -267,17 +299,28 @@ class Endpoint:
         if not (endpoint := self._endpoint):
             batch.error = batch.error or "the endpoint is closed"
             return True
-        ucx, post = self._worker.ucx, endpoint.tag_send if batch.is_send else endpoint.tag_recv
+        ucx = self._worker.ucx
         try:
             for buffer in batch.buffers[batch.posted :]:
                 if batch.is_send and not self._has_room:
                     return False
-                tag = ucx.UCXXTag((batch.first_tag + batch.posted) % (1 << 64))
-                batch.requests.append(post(self._worker.array(buffer), tag))
+                tag = (batch.first_tag + batch.posted) % (1 << 64)
+                batch.requests.append(self._post_message(endpoint, buffer, tag, batch.is_send))
                 batch.posted += 1
                 self._sending_bytes += batch.is_send and buffer.nbytes
         # UCXX raises ValueError for a buffer in memory that it cannot use.
         except (ucx.UCXError, ValueError) as error:
             batch.error = f"UCX: {error}"
             self.close()
+            # Closing has missed this batch if it is not tracked yet.
+            self._worker.cancel_receives(batch)
         return True
+
+    def _post_message(self, endpoint: Any, buffer: Buffer, tag: int, is_send: bool) -> Any:
+        worker = self._worker
+        # On an endpoint that has failed, UCXX raises the cause.
+        registered = worker.registered if worker.registered and endpoint.alive else None
+        if registered and (request := registered.post(worker.handle, endpoint.handle, buffer, tag, is_send)):
+            return request
+        post = endpoint.tag_send if is_send else endpoint.tag_recv
+        return post(worker.array(buffer), worker.ucx.UCXXTag(tag))

@@ -37,6 +37,8 @@ def test_sizes(text, size):
         (["--host-pool", "900TiB"], "free: lower --host-pool"),
         (["--router", "7400"], "not HOST:PORT"),
         (["--require-rdma"], "--require-rdma is set, but UCX has only"),
+        (["--numa-node", "-1"], "not the number of a NUMA node"),
+        (["--numa-node", "9999"], "there is no such NUMA node"),
         (["--http", "127.0.0.1:99999"], "between 1 and 65535"),
         (["--advertise", "0.0.0.0:7410"], "cannot advertise the wildcard"),
         (["--listen", "0.0.0.0:7410", "--advertise", "127.0.0.1:7410"], "--insecure"),

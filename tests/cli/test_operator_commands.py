@@ -105,6 +105,8 @@ def test_status_and_doctor_on_a_fleet_with_a_token(cluster, connect, tmp_path):
         "ucx",
         "rdma",
         "memlock",
+        "devices",
+        "numa",
         "state-dir",
         "gpu",
         "socket",
@@ -189,6 +191,8 @@ def test_an_inventory_that_does_not_arrive_shows_in_status_and_metrics(cluster):
         ({"checksum_failures": 1}, "corruption"),
         ({"client_kernels": [{"process_id": 7, "kernels": ["avx2", "torch"]}]}, "slow_kernel"),
         ({"rdma_ports": 1}, "tcp_fallback"),
+        ({"host_pool_numa_nodes": [0, 1]}, "far_pool"),
+        ({"host_pool_numa_nodes": [], "devices": []}, None),
         (
             {
                 "namespaces": [
@@ -208,6 +212,8 @@ def test_what_status_concludes(state, kind):
     node |= {
         "pools": [{"pages": 1}],
         "rdma_ports": 0,
+        "host_pool_numa_nodes": [0],
+        "devices": [{"kind": "nic", "name": "eth0", "numa_node": 0}],
         "client_kernels": [{"process_id": 7, "kernels": ["avx2", "triton"]}],
         "peers": [{"address": "b:1", "transport": "tcp/eth0"}],
     }
@@ -217,7 +223,7 @@ def test_what_status_concludes(state, kind):
 
 def test_doctor_names_each_obstacle_to_rdma_in_turn(tmp_path, monkeypatch):
     """The devices are files in a folder: no RDMA hardware is at hand."""
-    settings = SimpleNamespace(require_rdma=False, host_pool_bytes=64 * MIB)
+    settings = SimpleNamespace(require_rdma=False)
     ucx = SimpleNamespace(resources=["tcp/eth0"], has_infiniband_modules=False)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8 * MIB, 8 * MIB))
 
@@ -226,11 +232,7 @@ def test_doctor_names_each_obstacle_to_rdma_in_turn(tmp_path, monkeypatch):
         (tmp_path / path).write_text(text)
         return machine.check_rdma(settings, ucx, tmp_path)
 
-    assert (
-        machine.check_rdma(settings, ucx, tmp_path).level
-        == machine.check_memlock(settings, tmp_path).level
-        == "ok"
-    )
+    assert machine.check_rdma(settings, ucx, tmp_path).level == machine.check_memlock(0).level == "ok"
     port = "sys/class/infiniband/mlx5_0/ports/1/state"
     assert "no port is active: mlx5_0:1 DOWN" in finding_with(port, "1: DOWN\n").what
     assert "cannot be opened" in finding_with(port, "4: ACTIVE\n").what
@@ -239,7 +241,8 @@ def test_doctor_names_each_obstacle_to_rdma_in_turn(tmp_path, monkeypatch):
     assert "UCX_NET_DEVICES" in machine.check_rdma(settings, ucx, tmp_path).fix
     ucx.resources.append("rc_verbs/mlx5_0:1")
     assert machine.check_rdma(settings, ucx, tmp_path).level == "ok"
-    memlock = machine.check_memlock(settings, tmp_path)
+    monkeypatch.setattr("kvrouterd.transport.memlock._is_exempt", lambda: False)
+    memlock = machine.check_memlock(64 * MIB)
     assert memlock.level == "fail"
     assert str(64 * MIB) in memlock.what
 

@@ -1,6 +1,7 @@
 """The owner's end of a link: claims the pages that a reader asks for, and sends them."""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections import OrderedDict
@@ -14,7 +15,7 @@ from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.memory.staging import can_stage, stage
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers import protocol
-from kvrouterd.node.peers.packing import PackingBuffers
+from kvrouterd.node.peers.packing import Buffers, PackingBuffers
 from kvrouterd.node.peers.reply import Reply, needs_staging
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
@@ -23,6 +24,8 @@ from kvrouterd.transport.ucx import Transport
 from kvrouterd.transport.worker import Endpoint, Pace
 from kvrouterd_client._protocol.generated import common_pb2, peer_pb2, router_pb2
 from kvrouterd_client._protocol.wire import MAX_REQUEST_PAGES, Integers, split_hashes
+
+log = logging.getLogger(__name__)
 
 # A reader's further pulls wait in UCX while this much is in flight, which is more than the largest pull.
 _MAX_LINK_BYTES = 96 << 20
@@ -76,7 +79,8 @@ class PeerService:
         try:
             ours = protocol.greeting(self._incarnation, worker)
             pace = transport.pace if theirs.express else None
-            link = _LinkToReader(self._memory, self._buffers, self._metrics, endpoint, pace)
+            buffers = transport.pinned_buffers or self._buffers
+            link = _LinkToReader(self._memory, buffers, self._metrics, endpoint, pace)
             ours.pull_tag = link.pull_tag
             await context.write(peer_pb2.LinkResponse(greeting=ours))
             await link.serve(context)
@@ -90,7 +94,7 @@ class _LinkToReader:
     def __init__(
         self,
         memory: Memory,
-        buffers: PackingBuffers,
+        buffers: Buffers,
         metrics: NodeMetrics,
         endpoint: Endpoint,
         pace: Pace | None,
@@ -112,7 +116,13 @@ class _LinkToReader:
 
     async def serve(self, context: Any) -> None:
         self._listen()
-        await until_first_ends(self._read_notices(context), self._failed, self._watchdog.watch())
+        reader = context.peer()
+        try:
+            await until_first_ends(self._read_notices(context), self._failed, self._watchdog.watch())
+        except StreamError as error:
+            if self._watchdog.in_flight:
+                log.warning("gave up sending to reader %s: %s", reader, error)
+            raise
 
     async def _read_notices(self, context: Any) -> None:
         async for request in messages(context):

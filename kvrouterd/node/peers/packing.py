@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import mmap
+from typing import Protocol
 
 import numpy as np
 
@@ -14,8 +15,18 @@ _BUDGET_BYTES = 256 << 20
 _IDLE_S = 5.0
 
 
+class Buffers(Protocol):
+    """What a reply needs of them. With RDMA they are the transport's, which has registered them."""
+
+    def can_pack(self, size_bytes: int, is_first_message: bool) -> bool: ...
+
+    def take(self, size_bytes: int) -> Bytes: ...
+
+    def give_back(self, buffer: Bytes) -> None: ...
+
+
 class PackingBuffers:
-    """Recycles buffers, so that UCX registers each once, and unmaps those that have been idle for a while."""
+    """Recycles buffers, and unmaps those that have been idle for a while."""
 
     def __init__(self) -> None:
         self._lent_bytes = 0
@@ -25,6 +36,9 @@ class PackingBuffers:
     @property
     def spare_bytes(self) -> int:
         return max(0, _BUDGET_BYTES - self._lent_bytes)
+
+    def can_pack(self, size_bytes: int, is_first_message: bool) -> bool:
+        return is_first_message or size_bytes <= self.spare_bytes
 
     def take(self, size_bytes: int) -> Bytes:
         size_bytes = 1 << (size_bytes - 1).bit_length()

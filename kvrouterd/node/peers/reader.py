@@ -70,9 +70,7 @@ class LinkToOwner:
         self.is_express = is_express
         self.failure: str | None = None
         self.transports: str | None = None
-        self._watchdog = protocol.Watchdog(
-            protocol.STALL_S, lambda: self._endpoint.progressed_at_s if self._endpoint else 0.0
-        )
+        self._watchdog = protocol.Watchdog(protocol.STALL_S, self._progressed_at_s)
         self._transport = transport
         self._metrics = metrics
         self._own_incarnation = own_incarnation
@@ -90,6 +88,10 @@ class LinkToOwner:
     @property
     def quiet_s(self) -> float:
         return self._watchdog.quiet_s
+
+    def _progressed_at_s(self) -> float:
+        """The greeting is progress too, so that setting up takes nothing from the first pull's time."""
+        return max(self._endpoint.opened_at_s, self._endpoint.progressed_at_s) if self._endpoint else 0.0
 
     def request(self, request: Request) -> None:
         self._was_used = True

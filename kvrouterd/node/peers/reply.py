@@ -7,7 +7,7 @@ import numpy as np
 from kvrouterd.node.memory import Shelf
 from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.metrics import NodeMetrics
-from kvrouterd.node.peers.packing import PackingBuffers
+from kvrouterd.node.peers.packing import Buffers
 from kvrouterd_client._protocol.generated import peer_pb2
 from kvrouterd_client._protocol.rows import pack_rows
 from kvrouterd_client._protocol.wire import POOL_SHIFT, Bytes, Integers, pack, runs
@@ -35,7 +35,7 @@ class Reply:
     def __init__(
         self,
         memory: Memory,
-        buffers: PackingBuffers,
+        buffers: Buffers,
         metrics: NodeMetrics,
         shelf: Shelf | None,
         rows: Integers,
@@ -95,14 +95,16 @@ class Reply:
                 break
             if pull.spare_pages:
                 self.answer.places.extend(first_place + place for place in places)
-            first_page += len(offsets)
+            first_page += len(places)
+            if len(places) < len(offsets):
+                break
             first_place += pages + spare
         return first_page
 
     def _add_message(
         self, index: int, shelf: Shelf, offsets: Integers, room_pages: int
     ) -> range | list[int] | None:
-        """Returns each page's place in the message, or None if there is no buffer to pack it in."""
+        """Returns the place of each page that the message carries. Without a buffer, it may carry fewer."""
         memory = self._memory
         size_bytes = len(offsets) * shelf.page_bytes
         if len(runs(offsets, shelf.page_bytes)) == 1:
@@ -120,8 +122,12 @@ class Reply:
                 self._forms["span"] += 1
                 self.messages[index] = memory.pools.message(first_offset, span_pages * shelf.page_bytes)
                 return list(places.tolist())
-        if self._scattered and self.packed_bytes + size_bytes > self._buffers.spare_bytes:
-            return None
+        if not self._buffers.can_pack(self.packed_bytes + size_bytes, is_first_message=not self._scattered):
+            if index:
+                return None
+            # The leading run needs no buffer, so every pull brings its reader a page.
+            _, run_pages = next(iter(runs(offsets, shelf.page_bytes)))
+            return self._add_message(index, shelf, offsets[:run_pages], room_pages)
         self._forms["packed"] += 1
         self._scattered[index] = offsets
         self.packed_bytes += size_bytes

@@ -16,6 +16,7 @@ from kvrouterd.serving.settings.values import (
     HTTP_URL,
     INDEX_URL,
     NAME,
+    NUMA_NODE,
     SIZE,
     SWITCH,
     TEXT,
@@ -155,6 +156,9 @@ class NodeSettings(DaemonSettings):
     disk_pool_bytes: Mapping[Path, int] = setting(
         keyed(DIRECTORY, SIZE), None, "One folder for the pages that memory evicts.", "disk-pool"
     )
+    numa_node: int | None = setting(
+        NUMA_NODE, None, "Run on this NUMA node's CPUs, and keep the host pool in its memory."
+    )
     start_empty: bool = setting(SWITCH, "false", "Discard the pages that the last run left.")
     release_on_stop: bool = setting(
         SWITCH, "false", "Free the host pool at a stop, in place of keeping it for a restart."
@@ -175,6 +179,10 @@ class NodeSettings(DaemonSettings):
     require_rdma: bool = setting(
         SWITCH, "false", "Refuse to start without RDMA, and refuse each link that would use TCP."
     )
+
+    @property
+    def memory_pools_bytes(self) -> int:
+        return self.host_pool_bytes + sum(self.gpu_pool_bytes.values())
 
     @property
     def needs_cuda(self) -> bool:

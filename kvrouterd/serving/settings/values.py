@@ -93,6 +93,12 @@ def device(text: str) -> str:
     return text
 
 
+def numa_node(text: str) -> int:
+    if not re.fullmatch(r"\d{1,4}", text, re.ASCII):
+        raise ValueError(f"{text!r} is not the number of a NUMA node, such as 0")
+    return int(text)
+
+
 DEVICE = Kind("DEVICE", device)
 ADDRESS = Kind("HOST:PORT", Address.parse)
 DIRECTORY = Kind("DIR", path)
@@ -101,6 +107,7 @@ FILE = Kind("FILE", path)
 HTTP_URL = Kind("URL", http_url)
 INDEX_URL = Kind("URL", index_url, lambda url: re.sub(r"(?<=//).*(?=@)|(?<=password=)[^&]*", "***", url))
 NAME = Kind("NAME", label)
+NUMA_NODE = Kind("N", numa_node)
 SIZE = Kind("SIZE", size_bytes, size_text)
 SWITCH = Kind("", switch, lambda on: str(on).lower())
 TEXT = Kind("TEXT", label)
