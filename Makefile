@@ -10,7 +10,7 @@ DEMO_PINS := $(shell grep -oE '"(torch==|transformers~=)[^"]+"' pyproject.toml)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-packaging test-engines test-deploy test-slow test-chaos test-flakes test-gpu
-.PHONY: test-sanitizers test-aarch64 lint proto proto-baseline references redis-server
+.PHONY: test-rdma test-sanitizers test-aarch64 lint proto proto-baseline references redis-server
 
 install: .venv/.installed $(KERNEL)
 
@@ -86,6 +86,9 @@ test-sanitizers test-aarch64: install
 
 test-engines: install
 	scripts/test_engines.sh
+
+test-rdma: install
+	scripts/test_rdma.sh
 
 test-deploy: install
 	scripts/test_deploy.sh
