@@ -16,21 +16,25 @@ from kvrouterd.cli.daemons import prepare
 from kvrouterd.cli.fleet import (
     SLOW_KERNEL_FIXES,
     TIMEOUT_S,
+    Report,
     ask_node,
     ask_router,
     clients_by_kernel,
     name_processes,
+    plain,
 )
 from kvrouterd.cli.machine import Finding
 from kvrouterd.cli.options import examples, json_option, setting_options
 from kvrouterd.errors import StartupError
 from kvrouterd.node.peers import protocol
 from kvrouterd.node.peers.transports import Transports
+from kvrouterd.pools.topology import describe_devices
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
 from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel
 from kvrouterd.transport.interface import frame
+from kvrouterd.transport.memlock import MemlockError
 from kvrouterd.transport.tcp.endpoint import TcpEndpoint
 from kvrouterd.transport.ucx import Transport, is_rdma
 from kvrouterd.transport.worker import is_tcp
@@ -66,14 +70,15 @@ def doctor(as_json: bool, **flags: Any) -> None:
 async def _examine(settings: NodeSettings) -> list[Finding]:
     root = Path("/")
     findings = [
-        machine.check_memlock(settings, root),
         *machine.check_memory(settings, root),
         machine.check_gpu(root, wanted=bool(settings.gpu_pool_bytes)),
         _check_own_kernel(),
         listening := _check_socket(settings.socket),
     ]
+    node: Report = {}
     if listening.level == "ok":
-        findings += await _check_client_kernels(settings.listen.local)
+        node = await ask_node(str(settings.listen.local), configured=True)
+        findings += _check_client_kernels(node)
     routers = await asyncio.gather(*map(ask_router, settings.routers))
     for each in routers:
         if each["error"]:
@@ -99,7 +104,9 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
     with ExitStack() as stack:
 
         async def start_ucx() -> Transport:
-            return stack.enter_context(closing(Transport(loopback_only=settings.listen.is_loopback)))
+            return stack.enter_context(
+                closing(Transport(settings.listen.is_loopback, settings.memory_pools_bytes))
+            )
 
         uses_tcp = settings.transport == "tcp"
         transports = Transports(1, start_ucx if settings.may_use_ucx else None, prefers_tcp=uses_tcp)
@@ -108,9 +115,13 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
         else:
             try:
                 first = _check_ucx(settings, await transports.ucx(), root)
+            except MemlockError as error:
+                return [machine.check_memlock(error.needed_bytes), *findings]
             except StartupError as error:
                 fix = "Unset the UCX_* variables, and add them back one at a time."
                 return [Finding("ucx", "fail", str(error), fix), *findings]
+        devices = plain(describe_devices(transports.nics, settings.gpu_pool_bytes))
+        first += machine.check_placement(settings, devices, node.get("host_pool_numa_nodes", []))
         turns = asyncio.Semaphore(_PEERS_AT_ONCE)
 
         async def check(address: str) -> Finding:
@@ -128,6 +139,7 @@ def _check_ucx(settings: NodeSettings, transport: Transport, root: Path) -> list
     return [
         Finding("ucx", "ok", what, _SUGGEST_TCP if has_only_tcp else ""),
         machine.check_rdma(settings, transport, root),
+        machine.check_memlock(transport.memlock_bytes),
         *([_check_ucx_cuda(transport)] if settings.needs_cuda else []),
     ]
 
@@ -138,10 +150,9 @@ def _check_own_kernel() -> Finding:
     return Finding("kernel", "warn", "this install has no native kernel", SLOW_KERNEL_FIXES["numpy"])
 
 
-async def _check_client_kernels(node_address: Address) -> list[Finding]:
-    node = await ask_node(str(node_address), configured=True)
+def _check_client_kernels(node: Report) -> list[Finding]:
     if node["error"]:
-        what = f"cannot ask node {node_address} for its clients' kernels: {node['error']}"
+        what = f"cannot ask node {node['address']} for its clients' kernels: {node['error']}"
         return [
             Finding("kernel", "warn", what, "Give doctor the node's --listen, and its token or certificates.")
         ]

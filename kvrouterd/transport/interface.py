@@ -17,7 +17,8 @@ class Endpoint(Protocol):
 
     # Such as `tcp` or, from UCX, `rc_mlx5/mlx5_0:1`.
     transports: str
-    # When the peer last showed that it is alive, on the event loop's clock.
+    # When it was opened, and when the peer last showed that it is alive, on the event loop's clock.
+    opened_at_s: float
     progressed_at_s: float
     # Whether it can send from a GPU's memory.
     sends_from_devices: bool

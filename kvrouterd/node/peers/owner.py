@@ -1,6 +1,7 @@
 """The owner's end of a link: claims the pages that a reader asks for, and sends them."""
 
 import asyncio
+import logging
 import time
 from collections import OrderedDict
 from collections.abc import Coroutine
@@ -13,7 +14,7 @@ from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.memory.staging import can_stage, stage
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers import protocol
-from kvrouterd.node.peers.packing import PackingBuffers
+from kvrouterd.node.peers.packing import Buffers, PackingBuffers
 from kvrouterd.node.peers.reply import Reply, needs_staging
 from kvrouterd.node.peers.transports import Transports
 from kvrouterd.serving.daemon import spawn
@@ -23,6 +24,8 @@ from kvrouterd.transport.interface import Endpoint, frame, unframe
 from kvrouterd.transport.worker import Pace
 from kvrouterd_client._protocol.generated import common_pb2, peer_pb2, router_pb2
 from kvrouterd_client._protocol.wire import MAX_REQUEST_PAGES, Integers, split_hashes
+
+log = logging.getLogger(__name__)
 
 # A reader's further pulls wait while this much is in flight, which is more than the largest pull.
 _MAX_LINK_BYTES = 96 << 20
@@ -76,9 +79,10 @@ class PeerService:
 
     async def _serve(self, context: Any) -> None:
         theirs = (await read(context)).greeting
-        async with self._transports.accept(context, theirs) as (endpoint, pull_tag):
+        async with self._transports.accept(context, theirs) as (endpoint, pull_tag, pinned_buffers):
             pace = self._pace if theirs.express else None
-            link = _LinkToReader(self._memory, self._buffers, self._metrics, endpoint, pull_tag, pace)
+            buffers = pinned_buffers or self._buffers
+            link = _LinkToReader(self._memory, buffers, self._metrics, endpoint, pull_tag, pace)
             await link.serve(context)
 
 
@@ -88,7 +92,7 @@ class _LinkToReader:
     def __init__(
         self,
         memory: Memory,
-        buffers: PackingBuffers,
+        buffers: Buffers,
         metrics: NodeMetrics,
         endpoint: Endpoint,
         pull_tag: int,
@@ -111,7 +115,13 @@ class _LinkToReader:
 
     async def serve(self, context: Any) -> None:
         self._listen()
-        await until_first_ends(self._read_notices(context), self._failed, self._watchdog.watch())
+        reader = context.peer()
+        try:
+            await until_first_ends(self._read_notices(context), self._failed, self._watchdog.watch())
+        except StreamError as error:
+            if self._watchdog.in_flight:
+                log.warning("gave up sending to reader %s: %s", reader, error)
+            raise
 
     async def _read_notices(self, context: Any) -> None:
         async for request in messages(context):

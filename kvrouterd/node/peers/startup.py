@@ -1,5 +1,6 @@
 """Starts the transports that a node's settings ask for."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
@@ -9,7 +10,7 @@ from kvrouterd.pools.pools import Pools
 from kvrouterd.serving.servers import tcp_listener
 from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.transport.tcp.frames import PoolFile
-from kvrouterd.transport.ucx import Transport
+from kvrouterd.transport.ucx import Transport, load_library
 from kvrouterd.transport.worker import Pace
 from kvrouterd_client._protocol.pool_file import HEADER_BYTES
 
@@ -25,7 +26,12 @@ async def open_transports(
         async def start_ucx() -> Transport:
             if settings.transport == "tcp":
                 log.info("starting UCX, for a peer that does not have --transport tcp")
-            transport = stack.enter_context(closing(Transport(settings.listen.is_loopback, pace)))
+                await asyncio.to_thread(
+                    load_library, settings.listen.is_loopback, settings.memory_pools_bytes
+                )
+            transport = stack.enter_context(
+                closing(Transport(settings.listen.is_loopback, settings.memory_pools_bytes, pace))
+            )
             if settings.require_rdma:
                 transport.require_rdma()
             if settings.needs_cuda:

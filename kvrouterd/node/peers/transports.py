@@ -13,6 +13,7 @@ from kvrouterd.node.peers import protocol
 from kvrouterd.serving import security
 from kvrouterd.serving.streams import StreamError, check_version, read
 from kvrouterd.transport.interface import Endpoint
+from kvrouterd.transport.pinned_buffers import PinnedBuffers
 from kvrouterd.transport.tcp.connections import Listener, dial
 from kvrouterd.transport.tcp.endpoint import TcpEndpoint
 from kvrouterd.transport.tcp.frames import PoolFile
@@ -42,6 +43,15 @@ class Dialled(NamedTuple):
     pull_tag: int
 
 
+class Accepted(NamedTuple):
+    """A link, at the owner."""
+
+    endpoint: Endpoint
+    pull_tag: int
+    # With RDMA, what scattered pages must be packed in.
+    pinned_buffers: PinnedBuffers | None = None
+
+
 class Transports:
     """A link uses TCP if both ends offer it, and otherwise UCX, which starts when it is first needed."""
 
@@ -59,6 +69,12 @@ class Transports:
         self._start_ucx = start_ucx
         self._prefers_tcp = prefers_tcp
         self._ucx: asyncio.Future[Transport] | None = None
+
+    @property
+    def nics(self) -> list[str]:
+        """Those of UCX, if it runs. The kernel picks a TCP link's by its routes."""
+        is_running = self._ucx and self._ucx.done() and not self._ucx.exception()
+        return self._ucx.result().nics if self._ucx and is_running else []
 
     async def ucx(self) -> Transport:
         """Raises StartupError if it cannot start, now and from then on."""
@@ -104,18 +120,19 @@ class Transports:
         return Dialled(call, TcpEndpoint(connection, None), theirs.pull_tag)
 
     @asynccontextmanager
-    async def accept(self, context: Any, theirs: peer_pb2.Greeting) -> AsyncIterator[tuple[Endpoint, int]]:
-        """The owner's side. Gives the endpoint and the tag of its pulls, and closes it at the exit."""
+    async def accept(self, context: Any, theirs: peer_pb2.Greeting) -> AsyncIterator[Accepted]:
+        """The owner's side. It closes the endpoint at the exit."""
         check_version(theirs.protocol_version)
         ours = self._greeting()
         ours.pull_tag = secrets.randbits(63)
         endpoint: Endpoint
         if not theirs.over_tcp:
-            worker = (await self._ucx_for_link()).sender_for(theirs.express, theirs.takes_long_segments)
+            ucx = await self._ucx_for_link()
+            worker = ucx.sender_for(theirs.express, theirs.takes_long_segments)
             ours.ucx_address = worker.address
             with closing(protocol.connect(worker, theirs)) as endpoint:
                 await context.write(peer_pb2.LinkResponse(greeting=ours))
-                yield endpoint, ours.pull_tag
+                yield Accepted(endpoint, ours.pull_tag, ucx.pinned_buffers)
             return
         if not self.tcp_offer:
             raise ValueError("this node does not have --transport tcp")
@@ -125,7 +142,7 @@ class Transports:
             if not (await asyncio.wait([arrival], timeout=2 * protocol.STALL_S))[0]:
                 raise StreamError(f"the reader did not connect to port {ours.tcp_port}")
             with closing(TcpEndpoint(arrival.result(), self.tcp_offer.pool)) as endpoint:
-                yield endpoint, ours.pull_tag
+                yield Accepted(endpoint, ours.pull_tag)
 
     def _greeting(self) -> peer_pb2.Greeting:
         return peer_pb2.Greeting(protocol_version=PROTOCOL_VERSION, incarnation=self._incarnation)

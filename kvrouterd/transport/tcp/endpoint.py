@@ -62,6 +62,7 @@ class TcpEndpoint:
         self._pool = None if self._is_tls else pool
         self._turn_bytes = _TLS_TURN_BYTES if self._is_tls else _TURN_BYTES
         self._loop = asyncio.get_running_loop()
+        self.opened_at_s = self._loop.time()
         self._failure: str | None = None
         self._unsent: deque[_Outgoing] = deque()
         self._unacknowledged: deque[Completion] = deque()
