@@ -8,6 +8,7 @@ from kvrouterd_client._api.transfer import Claim, Load, Store, Transfer
 from kvrouterd_client._layout.footprint import Footprint
 from kvrouterd_client._layout.group import Group
 from kvrouterd_client._protocol.credentials import Credentials
+from kvrouterd_client._protocol.engines import HashRecipe
 from kvrouterd_client._protocol.hashing import page_hashes
 from kvrouterd_client._protocol.results import ControlResult, LookupResult, Result, Status, TakeResult
 from kvrouterd_client._protocol.routing import Match, NodePrefix, Route
@@ -22,6 +23,7 @@ __all__ = [
     "Credentials",
     "Footprint",
     "Group",
+    "HashRecipe",
     "Load",
     "LookupResult",
     "Match",

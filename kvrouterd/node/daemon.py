@@ -48,6 +48,7 @@ from kvrouterd_client._protocol.generated.engine_pb2_grpc import (
 from kvrouterd_client._protocol.generated.peer_pb2_grpc import (
     add_PeerServiceServicer_to_server as add_peer_service,
 )
+from kvrouterd_client._protocol.generated.status_pb2 import ListEnginesResponse
 from kvrouterd_client._protocol.generated.status_pb2_grpc import (
     add_StatusServiceServicer_to_server as add_status_service,
 )
@@ -124,6 +125,9 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             inventory,
             lambda: describe_devices(transports.nics, settings.gpu_pool_bytes),
             pools.host.numa_nodes,
+            lambda: ListEnginesResponse(
+                engine_urls=filter(None, [settings.engine_url]), connectors=journals.connectors.listed()
+            ),
         )
         if settings.client_listen:
             remote = {add_engine_service: replace(engines, streams_only=True), add_control_service: control}

@@ -13,7 +13,7 @@ from kvrouterd.node.peers.links import Links
 from kvrouterd.node.routing.inventory import Inventory
 from kvrouterd.node.routing.routers import Routers
 from kvrouterd.transport.rdma import rdma_ports
-from kvrouterd_client._protocol.generated.status_pb2 import GetStatusResponse
+from kvrouterd_client._protocol.generated.status_pb2 import GetStatusResponse, ListEnginesResponse
 from kvrouterd_client._protocol.version import __version__
 
 _MAX_NAMESPACES = 256
@@ -32,6 +32,7 @@ class StatusService:
         inventory: Inventory,
         devices: Callable[[], list[GetStatusResponse.Device]],
         host_pool_numa_nodes: Sequence[int],
+        engines: Callable[[], ListEnginesResponse],
     ) -> None:
         self._metrics = metrics
         self._shelves = shelves
@@ -40,6 +41,7 @@ class StatusService:
         self._routers = routers
         self._inventory = inventory
         self._devices = devices
+        self._engines = engines
         self._host_pool_numa_nodes = host_pool_numa_nodes
         self._started_s = time.monotonic()
         Gauge(
@@ -99,6 +101,9 @@ class StatusService:
             devices=self._devices(),
             host_pool_numa_nodes=self._host_pool_numa_nodes,
         )
+
+    async def ListEngines(self, *_: Any) -> ListEnginesResponse:
+        return self._engines()
 
     def _namespaces(self) -> list[GetStatusResponse.Namespace]:
         pages: Counter[bytes] = Counter()

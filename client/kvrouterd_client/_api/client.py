@@ -17,6 +17,7 @@ from kvrouterd_client._operations.operation import Scope
 from kvrouterd_client._protocol.arguments import integer, seconds, text
 from kvrouterd_client._protocol.credentials import Credentials
 from kvrouterd_client._protocol.endpoint import DEFAULT_ADDRESS, Endpoint
+from kvrouterd_client._protocol.engines import HashRecipe, engine_report
 from kvrouterd_client._protocol.generated import control_pb2
 from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 from kvrouterd_client._protocol.results import ControlResult
@@ -107,6 +108,25 @@ class Client:
     def report_load(self, requests: int) -> None:
         """Tells the routers how many requests the engine is busy with. It does not block."""
         self._connection.session().send_if_room(busy_requests=integer("requests", requests, minimum=0))
+
+    def report_engine(
+        self,
+        *,
+        model: str,
+        recipe: HashRecipe,
+        tenant: str = "",
+        served_names: Sequence[str] = (),
+        rank: int = 0,
+        role: str = "",
+    ) -> None:
+        """Tells gateways how to find a prompt's pages. Call it again when `model` changes. It does not block.
+
+        `served_names` are those that requests may give the model, `rank` is the data-parallel one, and
+        `role` is "prefill" or "decode" for an engine that does only that.
+        """
+        names = _names(model, tenant, DOMAINS[0], "")
+        report = engine_report(names["model"], tenant, recipe, served_names, rank, role)
+        self._connection.report_engine(report)
 
     @property
     def backpressure(self) -> bool:

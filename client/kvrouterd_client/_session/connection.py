@@ -10,6 +10,7 @@ import weakref
 from kvrouterd_client._copy import pinning
 from kvrouterd_client._copy.plan import cpu_kernel_name
 from kvrouterd_client._protocol.endpoint import Endpoint
+from kvrouterd_client._protocol.generated import common_pb2
 from kvrouterd_client._protocol.results import Status
 from kvrouterd_client._session.deadlines import Deadlines
 from kvrouterd_client._session.session import Registered, Session
@@ -56,6 +57,11 @@ class Connection:
                 self._earlier_threads = [each for each in self._threads() if each.is_alive()]
                 self._session = self._new_session()
             return self._session
+
+    def report_engine(self, report: common_pb2.EngineReport) -> None:
+        """Later sessions repeat it."""
+        self._registered.engine = report
+        self.session().send_if_room(engine=report)
 
     def close(self) -> list[threading.Thread]:
         """Returns the sessions' threads, which end when no operation touches any tensor."""

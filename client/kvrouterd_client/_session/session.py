@@ -17,7 +17,7 @@ import grpc
 
 from kvrouterd_client._copy.devices import bind_thread
 from kvrouterd_client._protocol.endpoint import Endpoint
-from kvrouterd_client._protocol.generated import engine_pb2, engine_pb2_grpc
+from kvrouterd_client._protocol.generated import common_pb2, engine_pb2, engine_pb2_grpc
 from kvrouterd_client._protocol.identity import ShelfSpec
 from kvrouterd_client._protocol.pool_file import populate
 from kvrouterd_client._protocol.results import Status
@@ -64,6 +64,7 @@ class Registered:
 
     kernels: set[str]
     devices: set[Any] = field(default_factory=set)
+    engine: common_pb2.EngineReport | None = None
 
 
 class Session:
@@ -111,6 +112,8 @@ class Session:
         self.registering: set[int] = set()
         self._hello_id = self.listen(self._on_welcome)
         self._report_kernels()
+        if registered.engine:
+            self.send(0, engine=registered.engine)
         self.thread = threading.Thread(target=self._run, name="kvrouterd-session", daemon=True)
         self.thread.start()
 

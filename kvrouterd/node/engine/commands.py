@@ -88,6 +88,7 @@ class Commands:
     def close(self) -> None:
         self._host.advance_generation(self._generation_index)
         self._journals.set_load(self, 0)
+        self._journals.connectors.forget(self)
         self._metrics.client_kernels.forget(self)
         self._admission.close()
         for task in self._waits.values():
@@ -124,6 +125,8 @@ class Commands:
                 self._finish(operation, command.finish)
             case "busy_requests":
                 self._journals.set_load(self, command.busy_requests)
+            case "engine":
+                self._journals.connectors.report(self, command.engine)
             case "kernels":
                 self._metrics.client_kernels.report(self, command.kernels)
             case "stream_pages":

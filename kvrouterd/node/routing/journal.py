@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from weakref import WeakSet
 
+from kvrouterd.node.routing.connectors import Connectors
 from kvrouterd_client._protocol.generated import common_pb2, router_pb2
 from kvrouterd_client._protocol.identity import ShelfSpec
 from kvrouterd_client._protocol.wire import pack
@@ -58,6 +59,7 @@ class Journals:
     def __init__(self) -> None:
         self._open: list[Journal] = []
         self._load_by_client: dict[object, float] = {}
+        self.connectors = Connectors(self._load_by_client)
 
     @property
     def load(self) -> float:

@@ -2,7 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -86,3 +86,37 @@ class Settlement(_message.Message):
     takers: int
     attempt: int
     def __init__(self, name: _Optional[bytes] = ..., offer_ids: _Optional[_Iterable[int]] = ..., taker: _Optional[int] = ..., takers: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
+
+class EngineReport(_message.Message):
+    __slots__ = ("model", "tenant", "served_names", "rank", "role", "recipe")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    tenant: str
+    served_names: _containers.RepeatedScalarFieldContainer[str]
+    rank: int
+    role: str
+    recipe: HashRecipe
+    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., rank: _Optional[int] = ..., role: _Optional[str] = ..., recipe: _Optional[_Union[HashRecipe, _Mapping]] = ...) -> None: ...
+
+class HashRecipe(_message.Message):
+    __slots__ = ("engine", "algorithm", "first_parent", "block_tokens", "page_tokens", "lookahead", "test_hash")
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PARENT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOOKAHEAD_FIELD_NUMBER: _ClassVar[int]
+    TEST_HASH_FIELD_NUMBER: _ClassVar[int]
+    engine: str
+    algorithm: str
+    first_parent: bytes
+    block_tokens: int
+    page_tokens: int
+    lookahead: bool
+    test_hash: bytes
+    def __init__(self, engine: _Optional[str] = ..., algorithm: _Optional[str] = ..., first_parent: _Optional[bytes] = ..., block_tokens: _Optional[int] = ..., page_tokens: _Optional[int] = ..., lookahead: bool = ..., test_hash: _Optional[bytes] = ...) -> None: ...

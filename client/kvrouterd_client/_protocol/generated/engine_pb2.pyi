@@ -19,7 +19,7 @@ class SessionResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish", "settle", "busy_requests", "stream_pages", "allocate", "retract", "kernels")
+    __slots__ = ("id", "hello", "register", "lookup", "store", "seal", "load", "release", "finish", "settle", "busy_requests", "stream_pages", "allocate", "retract", "kernels", "engine")
     ID_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REGISTER_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,7 @@ class Command(_message.Message):
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     RETRACT_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
     id: int
     hello: Hello
     register: Register
@@ -50,7 +51,8 @@ class Command(_message.Message):
     allocate: Allocate
     retract: Slots
     kernels: Kernels
-    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., busy_requests: _Optional[int] = ..., stream_pages: bool = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., retract: _Optional[_Union[Slots, _Mapping]] = ..., kernels: _Optional[_Union[Kernels, _Mapping]] = ...) -> None: ...
+    engine: _common_pb2.EngineReport
+    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., busy_requests: _Optional[int] = ..., stream_pages: bool = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., retract: _Optional[_Union[Slots, _Mapping]] = ..., kernels: _Optional[_Union[Kernels, _Mapping]] = ..., engine: _Optional[_Union[_common_pb2.EngineReport, _Mapping]] = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("id", "welcome", "coverage", "reserved", "chunk", "end", "allocated")

@@ -123,16 +123,20 @@ class Holding(_message.Message):
     def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., shard: _Optional[_Union[_common_pb2.Shard, _Mapping]] = ..., tier: _Optional[_Union[_common_pb2.Tier, str]] = ..., runs: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("model", "tenant", "hashes", "candidates")
+    __slots__ = ("model", "tenant", "hashes", "candidates", "page_tokens", "event_hashes")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EVENT_HASHES_FIELD_NUMBER: _ClassVar[int]
     model: str
     tenant: str
     hashes: _common_pb2.PageHashes
     candidates: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., candidates: _Optional[_Iterable[str]] = ...) -> None: ...
+    page_tokens: int
+    event_hashes: _common_pb2.PageHashes
+    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., candidates: _Optional[_Iterable[str]] = ..., page_tokens: _Optional[int] = ..., event_hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ...) -> None: ...
 
 class MatchRequest(_message.Message):
     __slots__ = ("queries",)
@@ -149,12 +153,24 @@ class MatchResponse(_message.Message):
     def __init__(self, answers: _Optional[_Iterable[_Union[Prefixes, _Mapping]]] = ..., warming_up: bool = ...) -> None: ...
 
 class Prefixes(_message.Message):
-    __slots__ = ("fleet_pages", "prefixes")
+    __slots__ = ("fleet_pages", "prefixes", "engine_prefixes")
     FLEET_PAGES_FIELD_NUMBER: _ClassVar[int]
     PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_PREFIXES_FIELD_NUMBER: _ClassVar[int]
     fleet_pages: int
     prefixes: _containers.RepeatedCompositeFieldContainer[Prefix]
-    def __init__(self, fleet_pages: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ...) -> None: ...
+    engine_prefixes: _containers.RepeatedCompositeFieldContainer[EnginePrefix]
+    def __init__(self, fleet_pages: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., engine_prefixes: _Optional[_Iterable[_Union[EnginePrefix, _Mapping]]] = ...) -> None: ...
+
+class EnginePrefix(_message.Message):
+    __slots__ = ("nodes", "number", "pages")
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    number: int
+    pages: int
+    def __init__(self, nodes: _Optional[_Iterable[str]] = ..., number: _Optional[int] = ..., pages: _Optional[int] = ...) -> None: ...
 
 class Prefix(_message.Message):
     __slots__ = ("nodes", "engine_pages", "host_pages", "held_pages", "gpu_pages", "disk_pages")

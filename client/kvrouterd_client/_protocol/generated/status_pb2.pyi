@@ -1,9 +1,42 @@
+from kvrouterd_client._protocol.generated import common_pb2 as _common_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class ListEnginesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListEnginesResponse(_message.Message):
+    __slots__ = ("engine_urls", "connectors", "event_sources")
+    class Connector(_message.Message):
+        __slots__ = ("report", "busy_requests")
+        REPORT_FIELD_NUMBER: _ClassVar[int]
+        BUSY_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+        report: _common_pb2.EngineReport
+        busy_requests: int
+        def __init__(self, report: _Optional[_Union[_common_pb2.EngineReport, _Mapping]] = ..., busy_requests: _Optional[int] = ...) -> None: ...
+    class EventSource(_message.Message):
+        __slots__ = ("engine_url", "rank", "number", "failure")
+        ENGINE_URL_FIELD_NUMBER: _ClassVar[int]
+        RANK_FIELD_NUMBER: _ClassVar[int]
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        FAILURE_FIELD_NUMBER: _ClassVar[int]
+        engine_url: str
+        rank: int
+        number: int
+        failure: str
+        def __init__(self, engine_url: _Optional[str] = ..., rank: _Optional[int] = ..., number: _Optional[int] = ..., failure: _Optional[str] = ...) -> None: ...
+    ENGINE_URLS_FIELD_NUMBER: _ClassVar[int]
+    CONNECTORS_FIELD_NUMBER: _ClassVar[int]
+    EVENT_SOURCES_FIELD_NUMBER: _ClassVar[int]
+    engine_urls: _containers.RepeatedScalarFieldContainer[str]
+    connectors: _containers.RepeatedCompositeFieldContainer[ListEnginesResponse.Connector]
+    event_sources: _containers.RepeatedCompositeFieldContainer[ListEnginesResponse.EventSource]
+    def __init__(self, engine_urls: _Optional[_Iterable[str]] = ..., connectors: _Optional[_Iterable[_Union[ListEnginesResponse.Connector, _Mapping]]] = ..., event_sources: _Optional[_Iterable[_Union[ListEnginesResponse.EventSource, _Mapping]]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()

@@ -40,6 +40,11 @@ class StatusServiceStub(object):
                 request_serializer=kvrouterd_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=kvrouterd_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.ListEngines = channel.unary_unary(
+                '/kvrouterd.v1.StatusService/ListEngines',
+                request_serializer=kvrouterd_dot_v1_dot_status__pb2.ListEnginesRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_status__pb2.ListEnginesResponse.FromString,
+                _registered_method=True)
 
 
 class StatusServiceServicer(object):
@@ -53,6 +58,13 @@ class StatusServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListEngines(self, request, context):
+        """What gateways need to know of the node's engines.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StatusServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_StatusServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvrouterd_dot_v1_dot_status__pb2.GetStatusRequest.FromString,
                     response_serializer=kvrouterd_dot_v1_dot_status__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'ListEngines': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEngines,
+                    request_deserializer=kvrouterd_dot_v1_dot_status__pb2.ListEnginesRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_status__pb2.ListEnginesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class StatusService(object):
             '/kvrouterd.v1.StatusService/GetStatus',
             kvrouterd_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
             kvrouterd_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEngines(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrouterd.v1.StatusService/ListEngines',
+            kvrouterd_dot_v1_dot_status__pb2.ListEnginesRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_status__pb2.ListEnginesResponse.FromString,
             options,
             channel_credentials,
             insecure,
