@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -107,7 +107,7 @@ class Client:
 
     def report_load(self, requests: int) -> None:
         """Tells the routers how many requests the engine is busy with. It does not block."""
-        self._connection.session().send_if_room(busy_requests=integer("requests", requests, minimum=0))
+        self._connection.report_load(integer("requests", requests, minimum=0))
 
     def report_engine(
         self,
@@ -118,14 +118,28 @@ class Client:
         served_names: Sequence[str] = (),
         rank: int = 0,
         role: str = "",
+        adapters: Mapping[str, str] | None = None,
+        events_endpoint: str = "",
+        replay_endpoint: str = "",
     ) -> None:
         """Tells gateways how to find a prompt's pages. Call it again when `model` changes. It does not block.
 
         `served_names` are those that requests may give the model, `rank` is the data-parallel one, and
-        `role` is "prefill" or "decode" for an engine that does only that.
+        `role` is "prefill" or "decode" for an engine that does only that. `adapters` has each LoRA adapter's
+        version. The endpoints are those in the engine's configuration for KV events.
         """
         names = _names(model, tenant, DOMAINS[0], "")
-        report = engine_report(names["model"], tenant, recipe, served_names, rank, role)
+        report = engine_report(
+            recipe,
+            served_names,
+            rank,
+            adapters or {},
+            model=names["model"],
+            tenant=tenant,
+            role=role,
+            events_endpoint=events_endpoint,
+            replay_endpoint=replay_endpoint,
+        )
         self._connection.report_engine(report)
 
     @property

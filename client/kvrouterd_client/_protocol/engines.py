@@ -1,6 +1,6 @@
 """What a connector tells gateways about its engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from kvrouterd_client._protocol.arguments import integer, text
@@ -28,25 +28,27 @@ class HashRecipe:
 
 
 def engine_report(
-    model: str, tenant: str, recipe: HashRecipe, served_names: Sequence[str], rank: int, role: str
+    recipe: HashRecipe, served_names: Sequence[str], rank: int, adapters: Mapping[str, str], **texts: str
 ) -> common_pb2.EngineReport:
     if not isinstance(recipe, HashRecipe):
         raise ValueError(f"recipe must be a HashRecipe, not {type(recipe).__name__}")
     if not isinstance(served_names, list | tuple):
         raise ValueError("served_names must be a list of strings")
+    if not isinstance(adapters, Mapping):
+        raise ValueError("adapters must map each name to a version")
     try:
         message = common_pb2.HashRecipe(**asdict(recipe))
     except TypeError as error:
         raise ValueError(f"a field of the recipe has the wrong type: {error}") from None
     message.block_tokens = recipe.block_tokens or recipe.page_tokens
     report = common_pb2.EngineReport(
-        model=model,
-        tenant=tenant,
         served_names=[text("a served name", name) for name in served_names],
         rank=integer("rank", rank, minimum=0),
-        role=text("role", role),
         recipe=message,
+        adapters={text("an adapter", name): text("its version", each) for name, each in adapters.items()},
     )
+    for name, value in texts.items():
+        setattr(report, name, text(name, value))
     check_report(report)
     return report
 

@@ -19,6 +19,8 @@ from kvrouterd_client._session.workers import Workers
 log = logging.getLogger("kvrouterd_client")
 
 _EXIT_WAIT_S = 5.0
+_FIRST_RETRY_S = 0.05
+_LONGEST_RETRY_S = 2.0
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
@@ -26,6 +28,7 @@ class Connection:
     """A client's way to its node.
 
     It reconnects when an operation needs it to, so a client whose node is down costs nothing while idle.
+    One that has reported an engine also retries by itself, since no gateway would send that engine a request.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -36,6 +39,7 @@ class Connection:
         self._process_id = os.getpid()
         self._lock = threading.RLock()
         self._closed = self._warned = False
+        self._retry_s = _FIRST_RETRY_S
         # Of failed sessions, whose last copies may still be running.
         self._earlier_threads: list[threading.Thread] = []
         self._session = self._new_session()
@@ -60,8 +64,18 @@ class Connection:
 
     def report_engine(self, report: common_pb2.EngineReport) -> None:
         """Later sessions repeat it."""
-        self._registered.engine = report
-        self.session().send_if_room(engine=report)
+        with self._lock:
+            if report == self._registered.engine:
+                return
+            session = self.session()
+            self._registered.engine = report
+            session.send(0, engine=report)
+        if self._warned:
+            self._retry_later()
+
+    def report_load(self, requests: int) -> None:
+        self._registered.busy_requests = requests
+        self.session().send_if_room(busy_requests=requests)
 
     def close(self) -> list[threading.Thread]:
         """Returns the sessions' threads, which end when no operation touches any tensor."""
@@ -74,17 +88,30 @@ class Connection:
         return self._threads()
 
     def _new_session(self) -> Session:
-        return Session(self._endpoint, self.workers, self._registered, self._log_change)
+        return Session(self._endpoint, self.workers, self._registered, self._on_change)
 
     def _threads(self) -> list[threading.Thread]:
         return [*self._earlier_threads, self._session.thread]
 
-    def _log_change(self, failure: str | None) -> None:
+    def _retry_later(self) -> None:
+        self.deadlines.add(time.monotonic() + self._retry_s, self._retry)
+
+    def _retry(self) -> None:
+        if self._warned:
+            self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
+            self._retry_later()
+            self.session()
+
+    def _on_change(self, failure: str | None) -> None:
         if failure and not self._warned:
             log.warning("the KV cache will miss until its node is back: %s", failure)
         elif not failure and self._warned:
             log.warning("node %s is back", self._endpoint)
         self._warned = failure is not None
+        if not failure:
+            self._retry_s = _FIRST_RETRY_S
+        elif self._registered.engine:
+            self._retry_later()
 
 
 @atexit.register

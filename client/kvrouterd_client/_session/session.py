@@ -65,6 +65,7 @@ class Registered:
     kernels: set[str]
     devices: set[Any] = field(default_factory=set)
     engine: common_pb2.EngineReport | None = None
+    busy_requests: int = 0
 
 
 class Session:
@@ -114,6 +115,7 @@ class Session:
         self._report_kernels()
         if registered.engine:
             self.send(0, engine=registered.engine)
+            self.send(0, busy_requests=registered.busy_requests)
         self.thread = threading.Thread(target=self._run, name="kvrouterd-session", daemon=True)
         self.thread.start()
 
