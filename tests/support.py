@@ -4,19 +4,27 @@ import asyncio
 import os
 import queue
 import signal
+import socket
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
 import numpy as np
 from click.testing import CliRunner
 
-from kvrouterd.cli.cluster import wait_until
+from kvrouterd.cli.cluster import free_address, wait_until
 from kvrouterd.cli.main import cli
 from kvrouterd.transport.ucx import Transport
 from kvrouterd_client import page_hashes
-from kvrouterd_client._protocol.generated import engine_pb2, engine_pb2_grpc, router_pb2, router_pb2_grpc
+from kvrouterd_client._protocol.generated import (
+    engine_pb2,
+    engine_pb2_grpc,
+    router_pb2,
+    router_pb2_grpc,
+    status_pb2,
+    status_pb2_grpc,
+)
 from kvrouterd_client._protocol.pool_file import HEADER_BYTES
 from kvrouterd_client._protocol.wire import GRPC_OPTIONS, PROTOCOL_VERSION
 
@@ -28,6 +36,17 @@ TRANSPORT = "tcp" if os.environ.get("KVROUTERD_TRANSPORT") == "tcp" else "tcp/lo
 
 def eventually(condition, timeout_s=20):
     wait_until(condition, f"the condition on line {condition.__code__.co_firstlineno}", timeout_s)
+
+
+def free_ports(count):
+    """The first of so many in a row, as data-parallel ranks take them."""
+    for _ in range(100):
+        first = int(free_address().rpartition(":")[2])
+        with suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+    raise OSError(f"no {count} ports in a row are free")
 
 
 def new_hashes(pages):
@@ -78,6 +97,12 @@ def generate(model, prompt, past, tokens=12):
 
 def moved(node, op):
     return node.metric("kvrouterd_transfer_bytes_total", op=op)
+
+
+def engines_of(node):
+    with grpc.insecure_channel(node.listen) as channel:
+        stub = status_pb2_grpc.StatusServiceStub(channel)
+        return stub.ListEngines(status_pb2.ListEnginesRequest(), timeout=20)
 
 
 def claimed(node):

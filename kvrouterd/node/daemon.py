@@ -26,7 +26,7 @@ from kvrouterd.node.peers.owner import PeerService
 from kvrouterd.node.peers.pulls import PullPlanner
 from kvrouterd.node.peers.reader import LinkToOwner
 from kvrouterd.node.peers.startup import open_transports
-from kvrouterd.node.routing.engine_events import EngineCache, EngineEventSettings
+from kvrouterd.node.routing.event_sources import EventSources
 from kvrouterd.node.routing.inventory import Inventory
 from kvrouterd.node.routing.journal import Journals
 from kvrouterd.node.routing.locator import Locator
@@ -85,21 +85,16 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         recover(memory, metrics, allocations, settings.verify_checksums)
 
         routers = Routers(settings.routers)
-        engine = None
         identity = router_pb2.Node(
             incarnation=incarnation,
             address=str(settings.advertise),
             host=settings.host,
             zone=settings.zone,
-            engine_url=settings.engine_url,
+            engine_url=next(iter(settings.engine_urls), ""),
             engine_model=settings.engine_model,
         )
-        if settings.engine_events:
-            events = EngineEventSettings(
-                settings.engine_events, settings.engine_events_bind, settings.engine, settings.engine_model
-            )
-            engine = stack.enter_context(closing(EngineCache(journals, metrics, events)))
-        inventory = Inventory(memory, journals, metrics, identity, engine)
+        event_sources = stack.enter_context(closing(EventSources(settings, journals, metrics)))
+        inventory = Inventory(memory, journals, metrics, identity, event_sources)
         locator = Locator(routers, identity, metrics)
 
         links = Links(partial(LinkToOwner, transports, metrics), pace)
@@ -126,7 +121,9 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             lambda: describe_devices(transports.nics, settings.gpu_pool_bytes),
             pools.host.numa_nodes,
             lambda: ListEnginesResponse(
-                engine_urls=filter(None, [settings.engine_url]), connectors=journals.connectors.listed()
+                engine_urls=settings.engine_urls,
+                connectors=journals.connectors.listed(),
+                event_sources=event_sources.listed(),
             ),
         )
         if settings.client_listen:
@@ -146,8 +143,6 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         ):
             await stack.enter_async_context(part)
         spawn(routers.follow(inventory.report_to))
-        if engine:
-            spawn(engine.run())
         log.info(
             "node ready: engines on unix:%s, peers on %s, HTTP on %s, host pool of %d bytes, %s, %s",
             *(settings.socket, settings.listen, settings.http, settings.host_pool_bytes),

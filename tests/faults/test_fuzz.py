@@ -10,7 +10,7 @@ import shutil
 import tarfile
 import urllib.error
 import urllib.request
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from random import Random
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ import grpc
 import msgpack
 import numpy as np
 import pytest
+import zmq.asyncio
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message_factory import GetMessageClass
 from hypothesis import given
@@ -26,7 +27,8 @@ from hypothesis import strategies as st
 
 from kvrouterd.errors import StartupError
 from kvrouterd.node.peers import protocol
-from kvrouterd.node.routing.engine_events import EngineCache, EngineEventSettings
+from kvrouterd.node.routing.engine_cache import EngineCache
+from kvrouterd.node.routing.engine_events import EventStream
 from kvrouterd.node.routing.journal import Journals
 from kvrouterd.pools.pools import open_pools
 from kvrouterd.transport.interface import frame, unframe
@@ -300,11 +302,12 @@ def test_any_engine_events_are_applied_or_counted(batches):
 
     unread = [*batches, [b"", bytes(8), msgpack.packb([0, [["AllBlocksCleared"], ["BlockStored", [7]]]])]]
     metrics = SimpleNamespace(engine_event_errors=SimpleNamespace(inc=int))
-    events = EngineEventSettings("inproc://events", True, "vllm", "m")
-    with closing(EngineCache(Journals(), metrics, events)) as cache:
-        socket, cache._socket = cache._socket, SimpleNamespace(recv_multipart=receive)
-        with socket, pytest.raises(EOFError):
-            asyncio.run(cache._read_events())
+    cache = EngineCache(Journals(), "vllm")
+    with zmq.asyncio.Context() as context:
+        stream = EventStream(context, "inproc://events", True, cache, metrics)
+        socket, stream._socket = stream._socket, SimpleNamespace(recv_multipart=receive)
+        with socket, stream._monitor, pytest.raises(EOFError):
+            asyncio.run(stream._read_events())
     assert list(cache.copies) == [(7).to_bytes(8, "big")]
 
 

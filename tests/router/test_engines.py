@@ -70,7 +70,7 @@ def test_engine_events(connect, cluster, engine, event, node_binds):
         publish(event("BlockStored", hashes[:6]), event("BlockStored", hashes[6:], "CPU"), expect=6)
         assert client.match("test", hashes).fleet_pages == 0
         assert summary(Engine(connect(node), 8).cache.lookup(hashes)) == (0, "miss")
-        publish(event("BlockStored", hashes[2:3]), event("BlockRemoved", hashes[2:3] + hashes[4:]), expect=4)
+        publish(event("BlockRemoved", hashes[4:]), expect=4)
         if node_binds:  # A snapshot is the same for every format, and a restart is slow.
             kill(router)
             router.start()

@@ -1,6 +1,6 @@
 """What this node's connectors have said of their engines."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from kvrouterd_client._protocol.engines import check_report
 from kvrouterd_client._protocol.generated import common_pb2
@@ -13,15 +13,28 @@ class Connectors:
     def __init__(self, load_by_session: Mapping[object, float]) -> None:
         self._load_by_session = load_by_session
         self._reports: dict[object, common_pb2.EngineReport] = {}
+        self._has_had_any = False
+        self.watchers: list[Callable[[], None]] = []
+
+    @property
+    def reports(self) -> list[common_pb2.EngineReport]:
+        return list(self._reports.values())
+
+    @property
+    def have_all_gone(self) -> bool:
+        return self._has_had_any and not self._reports
 
     def report(self, session: object, report: common_pb2.EngineReport) -> None:
         check_report(report)
-        self.forget(session)
+        self._reports.pop(session, None)
         # Copied, since a submessage keeps its whole request in memory.
         self._reports[session] = common_pb2.EngineReport.FromString(report.SerializeToString())
+        self._has_had_any = True
+        self._changed()
 
     def forget(self, session: object) -> None:
-        self._reports.pop(session, None)
+        if self._reports.pop(session, None):
+            self._changed()
 
     def listed(self) -> list[ListEnginesResponse.Connector]:
         return [
@@ -30,3 +43,7 @@ class Connectors:
             )
             for session, report in self._reports.items()
         ]
+
+    def _changed(self) -> None:
+        for watcher in self.watchers:
+            watcher()

@@ -1,138 +1,167 @@
-"""Follows an engine's KV events, so that routing also sees what is in the engine's own cache."""
+"""Reads one ZMQ stream of KV events in order, and asks the engine to replay what it missed."""
 
 import asyncio
 import logging
-from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
 
-import msgpack
 import zmq
 import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
 
-from kvrouterd.errors import StartupError
 from kvrouterd.node.metrics import NodeMetrics
-from kvrouterd.node.routing.journal import Journals
+from kvrouterd.node.routing.engine_cache import MALFORMED, EngineCache
 from kvrouterd.serving.streams import until_first_ends
-from kvrouterd_client._protocol.generated import common_pb2
-from kvrouterd_client._protocol.identity import EVENT_HASH_FIELD, EVENT_HASH_PARTS, Shard, ShelfSpec
 
 log = logging.getLogger(__name__)
 
-_MAX_PAGES = 1 << 22
 _MAX_MESSAGE_BYTES = 64 << 20
-# Where `medium` is, in the events that are arrays.
-_MEDIUM_POSITION = {"BlockStored": 6, "BlockRemoved": 2}
+_LONGEST_RECONNECT_MS = 1000
+_REPLAY_SILENCE_S = 2.0
+_LONGEST_REPLAY_S = 30.0
+_END_OF_REPLAY = b"\xff" * 8
 
 
-@dataclass(frozen=True)
-class EngineEventSettings:
-    """Where an engine's events come from, and whose they are."""
+class EventStream:
+    """The events of one engine or data-parallel rank. After a loss that no replay repairs, it starts anew."""
 
-    endpoint: str
-    bind: bool
-    engine: str
-    model: str
-
-
-class EngineCache:
-    """The pages in one engine's own cache.
-
-    After any doubt it forgets them all: too few pages cost a worse route, and too many would mislead.
-    """
-
-    def __init__(self, journals: Journals, metrics: NodeMetrics, settings: EngineEventSettings) -> None:
-        identity = {
-            "model": settings.model,
-            "tenant": "",
-            "domain": "target",
-            EVENT_HASH_FIELD: settings.engine,
-        }
-        self.spec = ShelfSpec(identity, Shard(), (1,))
-        # An engine may hold one hash in several blocks, and reports each.
-        self.copies: Counter[bytes] = Counter()
-        self._journals = journals
+    def __init__(
+        self,
+        context: zmq.asyncio.Context,
+        endpoint: str,
+        bind: bool,
+        cache: EngineCache,
+        metrics: NodeMetrics,
+    ) -> None:
+        """Raises ZMQError."""
+        self._context = context
+        self._endpoint = endpoint
+        self._bind = bind
+        self._cache = cache
         self._metrics = metrics
-        self._part = EVENT_HASH_PARTS[settings.engine]
-        self._next_sequence: int | None = None
-        self._context = zmq.asyncio.Context()
-        self._socket = self._context.socket(zmq.SUB)
-        self._socket.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE_BYTES)
+        self._replay_endpoint = ""
+        self._wants_replay = asyncio.Event()
+        # Held while batches are applied, so that live ones wait for a replay.
+        self._turn = asyncio.Lock()
+        self._next_sequence = 0
+        # Live batches before this one have come in a replay already.
+        self._replayed_until = 0
+        self._publishers = 0
+        self._departures = 0
+        self._is_malformed = False
+        self._socket = self._open(zmq.SUB, endpoint)
         self._socket.subscribe(b"")
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._monitor = self._socket.get_monitor_socket(
+            zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+        )
         try:
-            (self._socket.bind if settings.bind else self._socket.connect)(settings.endpoint)
-        except zmq.ZMQError as error:
-            self.close()
-            raise StartupError(f"cannot use --engine-events {settings.endpoint}: {error.strerror}") from None
+            (self._socket.bind if bind else self._socket.connect)(endpoint)
+        except zmq.ZMQError:
+            self._socket.disable_monitor()
+            self._monitor.close()
+            self._socket.close()
+            raise
+
+    @property
+    def failure(self) -> str:
+        if self._publishers > 1:
+            return f"several engines publish to {self._endpoint}: give each its own --engine-events"
+        if self._publishers:
+            return "its latest batch of events was malformed" if self._is_malformed else ""
+        if self._bind:
+            return f"no engine has connected to {self._endpoint}"
+        return f"no engine listens on {self._endpoint}: if it connects there too, add --engine-events-bind"
+
+    def replay_from(self, endpoint: str) -> None:
+        if endpoint != self._replay_endpoint:
+            self._replay_endpoint = endpoint
+            self._wants_replay.set()
 
     async def run(self) -> None:
-        await until_first_ends(self._read_events(), self._watch_engine())
-
-    def close(self) -> None:
-        self._context.destroy(linger=0)
+        await until_first_ends(self._read_events(), self._watch_engine(), self._read_history())
 
     async def _watch_engine(self) -> None:
         while True:
-            await self._monitor.recv_multipart()
-            while self._socket.getsockopt(zmq.EVENTS) == zmq.POLLIN:
-                await self._socket.recv_multipart()  # The last words of an engine that is gone.
-            self._clear()
+            if parse_monitor_message(await self._monitor.recv_multipart())["event"] != zmq.EVENT_DISCONNECTED:
+                self._publishers += 1
+                self._wants_replay.set()
+                continue
+            self._publishers = max(0, self._publishers - 1)
+            async with self._turn:
+                with suppress(zmq.Again):
+                    while True:
+                        await self._socket.recv_multipart(zmq.NOBLOCK)  # The last words of an engine.
+                await asyncio.sleep(0)  # The reader may have been handed one of them already.
+                self._start_anew()
+
+    async def _read_history(self) -> None:
+        """An engine that was there first has stored pages already."""
+        while True:
+            await self._wants_replay.wait()
+            async with self._turn:
+                self._wants_replay.clear()
+                if self._publishers:
+                    await self._replay(0)
 
     async def _read_events(self) -> None:
         while True:
             frames = await self._socket.recv_multipart()
-            try:
-                self._take_batch(frames)
-            except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
-                log.debug("a batch of engine events is malformed: %r", error)
-                self._metrics.engine_event_errors.inc()
-                self._clear()
+            departures = self._departures
+            async with self._turn:
+                if departures != self._departures:
+                    continue
+                sequence = int.from_bytes(frames[1], "big") if len(frames) == 3 else self._next_sequence
+                if sequence > self._next_sequence:
+                    self._metrics.engine_event_errors.inc(self._next_sequence > 0)
+                    await self._replay(self._next_sequence)
+                if sequence >= self._replayed_until:
+                    self._replayed_until = 0
+                    self._apply(sequence, frames[2] if len(frames) == 3 else b"")
             await asyncio.sleep(0)  # A ready socket never yields.
 
-    def _take_batch(self, frames: list[bytes]) -> None:
-        _, sequence_bytes, payload = frames
-        sequence = int.from_bytes(sequence_bytes, "big")
-        expected = self._next_sequence
+    async def _replay(self, first: int) -> None:
+        if not (endpoint := self._replay_endpoint):
+            return
+        try:
+            with self._open(zmq.DEALER, endpoint) as socket:
+                socket.connect(endpoint)
+                async with asyncio.timeout(_LONGEST_REPLAY_S):
+                    await socket.send_multipart([b"", first.to_bytes(8, "big")])
+                    while True:
+                        async with asyncio.timeout(_REPLAY_SILENCE_S):
+                            *_, sequence, payload = await socket.recv_multipart()
+                        if sequence == _END_OF_REPLAY:
+                            return
+                        self._apply(int.from_bytes(sequence, "big"), payload)
+                        self._replayed_until = self._next_sequence
+                        await asyncio.sleep(0)
+        except (TimeoutError, ValueError, zmq.ZMQError) as error:
+            cause = str(error) or "it does not answer"
+            log.warning("the engine does not replay its KV events on %s: %s", endpoint, cause)
+
+    def _apply(self, sequence: int, payload: bytes) -> None:
+        if sequence != self._next_sequence:
+            # A batch that was lost might have removed anything.
+            self._cache.clear()
         self._next_sequence = sequence + 1
-        if expected not in (None, sequence):
-            self._metrics.engine_event_errors.inc(sequence > 0)
-            self._clear()
-        for event in msgpack.unpackb(payload)[1]:
-            kind, hashes, medium = _fields(event)
-            if kind == "AllBlocksCleared":
-                self._clear()
-            elif kind in _MEDIUM_POSITION and medium in (None, "GPU"):
-                self._change([self._shortened(block_hash) for block_hash in hashes], kind == "BlockStored")
+        try:
+            self._cache.apply(payload)
+            self._is_malformed = False
+        except MALFORMED as error:
+            log.debug("a batch of engine events is malformed: %r", error)
+            self._metrics.engine_event_errors.inc()
+            self._is_malformed = True
+            self._cache.clear()
 
-    def _change(self, hashes: list[bytes], stored: bool) -> None:
-        changed = []
-        for page_hash in hashes:
-            before = self.copies.pop(page_hash, 0)
-            after = max(0, before + (1 if stored else -1))
-            if after:
-                self.copies[page_hash] = after
-            if bool(before) != bool(after):
-                changed.append(page_hash)
-        self._journals.record(self.spec, common_pb2.TIER_ENGINE, changed, stored)
-        if len(self.copies) > _MAX_PAGES:
-            raise ValueError(f"more than {_MAX_PAGES} blocks")
+    def _start_anew(self) -> None:
+        self._cache.clear()
+        self._departures += 1
+        self._next_sequence = self._replayed_until = 0
+        self._is_malformed = False
 
-    def _clear(self) -> None:
-        self._journals.record(self.spec, common_pb2.TIER_ENGINE, list(self.copies), False)
-        self.copies.clear()
-
-    def _shortened(self, block_hash: Any) -> bytes:
-        if isinstance(block_hash, int):
-            return (block_hash % (1 << 64)).to_bytes(8, "big")
-        if not isinstance(block_hash, bytes):
-            raise TypeError(f"a block hash is {type(block_hash).__name__}")
-        return block_hash[self._part]
-
-
-def _fields(event: Any) -> tuple[Any, Any, Any]:
-    """An event's type, hashes and medium. vLLM sends maps; SGLang and older vLLM send arrays."""
-    if isinstance(event, dict):
-        return event["type"], event.get("block_hashes", ()), event.get("medium")
-    padded: list[Any] = [*event, *[None] * 7]
-    return padded[0], padded[1], padded[_MEDIUM_POSITION.get(padded[0], -1)]
+    def _open(self, kind: int, endpoint: str) -> zmq.asyncio.Socket:
+        socket = self._context.socket(kind)
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE_BYTES)
+        socket.setsockopt(zmq.RECONNECT_IVL_MAX, _LONGEST_RECONNECT_MS)
+        socket.setsockopt(zmq.IPV6, "[" in endpoint)
+        return socket

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from kvrouterd.node.memory.listings import snapshot
 from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.metrics import NodeMetrics
-from kvrouterd.node.routing.engine_events import EngineCache
+from kvrouterd.node.routing.event_sources import EventSources
 from kvrouterd.node.routing.journal import REPORT_PAGES, Journal, Journals
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.streams import (
@@ -25,7 +25,7 @@ from kvrouterd.serving.streams import (
     read,
     until_first_ends,
 )
-from kvrouterd_client._protocol.generated import common_pb2, router_pb2, router_pb2_grpc
+from kvrouterd_client._protocol.generated import router_pb2, router_pb2_grpc
 from kvrouterd_client._protocol.wire import PROTOCOL_VERSION
 
 log = logging.getLogger(__name__)
@@ -59,13 +59,13 @@ class Inventory:
         journals: Journals,
         metrics: NodeMetrics,
         identity: router_pb2.Node,
-        engine: EngineCache | None,
+        engines: EventSources,
     ) -> None:
         self._memory = memory
         self._journals = journals
         self._metrics = metrics
         self._identity = identity
-        self._engine = engine
+        self._engines = engines
         # Each lasts as long as its `report_to`.
         self.feeds: WeakValueDictionary[Address, Feed] = WeakValueDictionary()
         # Held by the stream that feeds an index. Routers may share one, and a router may have two names.
@@ -135,6 +135,9 @@ class Inventory:
             report = journal.take()
             report.sequence = sequence
             report.load = self._journals.load
+            report.engines_are_down = (
+                bool(self._identity.engine_url) and self._journals.connectors.have_all_gone
+            )
             report.more_snapshot = more_snapshot
             is_everything = not more_snapshot and not journal.changed.is_set()
             feed.fall_behind()
@@ -149,9 +152,5 @@ class Inventory:
             for spec, tier, hashes in listing:
                 journal.record(spec, tier, hashes, True)
             yield True
-        if engine := self._engine:
-            hashes = list(engine.copies)
-            for start in range(0, len(hashes), REPORT_PAGES):
-                still_held = [each for each in hashes[start : start + REPORT_PAGES] if each in engine.copies]
-                journal.record(engine.spec, common_pb2.TIER_ENGINE, still_held, True)
-                yield True
+        for cache in self._engines.caches:
+            yield from cache.snapshot(journal)

@@ -60,6 +60,7 @@ class Journals:
         self._open: list[Journal] = []
         self._load_by_client: dict[object, float] = {}
         self.connectors = Connectors(self._load_by_client)
+        self.connectors.watchers.append(self._wake)
 
     @property
     def load(self) -> float:
@@ -67,8 +68,7 @@ class Journals:
 
     def set_load(self, client: object, requests: float) -> None:
         if self._load_by_client.pop(client, 0) != requests:
-            for journal in self._open:
-                journal.changed.set()
+            self._wake()
         if requests:
             self._load_by_client[client] = requests
 
@@ -83,3 +83,7 @@ class Journals:
             yield journal
         finally:
             self._open.remove(journal)
+
+    def _wake(self) -> None:
+        for journal in self._open:
+            journal.changed.set()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ class Kind:
     show: Callable[[Any], str] = str
     # Set if the setting can be repeated: makes its value from the parsed items.
     gather: Callable[[list[Any]], Any] | None = None
+    # A pattern for what divides the items.
+    separator: str = ","
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Setting:
 
     def parse(self, texts: list[str]) -> Any:
         if self.kind.gather:
-            items = [item.strip() for text in texts if text for item in text.split(",")]
+            items = [item.strip() for text in texts if text for item in re.split(self.kind.separator, text)]
             return self.kind.gather([self.kind.parse(item) for item in items])
         return self.kind.parse(texts[0]) if texts else None
 
@@ -71,9 +74,9 @@ def settings_of(schema: Any) -> list[Setting]:
     return found
 
 
-def repeated(kind: Kind) -> Kind:
+def repeated(kind: Kind, separator: str = ",") -> Kind:
     """Gives a tuple."""
-    return dataclasses.replace(kind, gather=tuple)
+    return dataclasses.replace(kind, gather=tuple, separator=separator)
 
 
 def keyed(key: Kind, value: Kind) -> Kind:

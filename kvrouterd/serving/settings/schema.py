@@ -28,6 +28,9 @@ from kvrouterd_client._protocol.credentials import DEFAULT_TLS_NAME, Credentials
 from kvrouterd_client._protocol.endpoint import DEFAULT_STATE_DIR, SOCKET_NAME
 from kvrouterd_client._protocol.identity import EVENT_HASH_PARTS
 
+# A URL may have a comma of its own.
+_BEFORE_URL = r",(?=\s*\w+://)"
+
 
 @dataclass(frozen=True, kw_only=True)
 class CredentialSettings:
@@ -212,15 +215,21 @@ class NodeSettings(DaemonSettings):
     span_gaps: bool = setting(SWITCH, "false", "Let owners send across small gaps in place of packing pages.")
     host: str = setting(TEXT, "", "Sources on the same host are preferred.", "host-label")
     zone: str = setting(TEXT, "", "Then those in the same zone.", "zone-label")
-    engine_url: str = setting(HTTP_URL, "", "Where gateways reach this node's engine.")
-    engine_model: str = setting(NAME, "", "The model that it serves, as gateways name it.")
-    engine_events: str = setting(TEXT, "", "The ZMQ endpoint of its KV events, such as tcp://127.0.0.1:5557.")
+    engine_urls: Sequence[str] = setting(
+        repeated(HTTP_URL, _BEFORE_URL), None, "Where gateways reach each of its engines.", "engine-url"
+    )
+    engine_model: str = setting(NAME, "", "The model that they serve, if no connector says so.")
+    engine_events: Sequence[str] = setting(
+        repeated(TEXT, _BEFORE_URL), None, "The ZMQ endpoint of each one's KV events, in the same order."
+    )
     engine_events_bind: bool = setting(SWITCH, "false", "Listen there, for an engine that connects.")
-    engine: str = setting(choice(*EVENT_HASH_PARTS), "vllm", "Whose events they are.")
+    engine: str = setting(
+        choice(*EVENT_HASH_PARTS), "vllm", "Whose events they are, if no connector says so."
+    )
 
     def __post_init__(self) -> None:
-        if self.engine_events and not self.engine_model:
-            raise SettingsError("--engine-events needs --engine-model, since events do not name their model")
+        if len(set(self.engine_events)) < len(self.engine_events):
+            raise SettingsError("--engine-events has an endpoint twice: give each engine its own")
         if self.require_rdma and self.transport == "tcp":
             raise SettingsError("--require-rdma needs --transport ucx: drop one of the two")
         if len(self.disk_pool_bytes) > 1:
