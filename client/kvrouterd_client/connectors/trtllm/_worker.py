@@ -123,8 +123,8 @@ class KvrouterdWorker(KvCacheConnectorWorker):
         with stream or nullcontext():
             for request, runs in wanted.items():
                 self._saves.add(request, *filter(None, [self.pools.store(*run) for run in runs]))
-        # The second manager takes back pages that a window has passed, and tells only rank 0 of a rollback.
-        if self.has_second_manager and (self.pools.shard[1] > 1 or any(p.window_tokens for p in self.parts)):
+        # The second manager takes pages back unannounced: behind a window, and from a request that it pauses.
+        if self.has_second_manager:
             self._saves.wait()
 
     def get_finished(
