@@ -1,6 +1,7 @@
 """What decides a page's bytes and is in no engine's hash: model, weights revision, dtype and KV format."""
 
 import logging
+import os
 import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ log = logging.getLogger("kvrouterd_client")
 
 _HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})(/.*)?$")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
+_ADAPTER_CONFIG = "adapter_config.json"
 _READ_BYTES = 8 << 20
 _READ_THREADS = 8
 
@@ -62,17 +64,42 @@ class Namespace:
         )
 
 
+def adapter_digest(adapter: str) -> str | None:
+    """Of a LoRA adapter's weights and settings. None if they cannot be read."""
+    try:
+        return (
+            xxh3_128(b"".join(map(_digest_file, files))).hexdigest() if (files := _files(adapter)) else None
+        )
+    except OSError:
+        return None
+
+
+def adapter_stamp(adapter: str) -> list[object]:
+    """Cheap to take, and differs once any of the adapter's files has been written."""
+    try:
+        stats = [(file, file.stat()) for file in _files(adapter)]
+    except OSError:
+        return []
+    return [(file, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for file, each in stats]
+
+
+def _files(adapter: str) -> list[Path]:
+    folder = _find(os.path.expanduser(adapter), None, _ADAPTER_CONFIG)
+    weights = sorted(f for f in folder.iterdir() if f.suffix in _WEIGHT_SUFFIXES) if folder else []
+    return [*weights, folder / _ADAPTER_CONFIG] if folder and weights else []
+
+
 def _random_revision() -> str:
     return f"random-{secrets.token_hex(16)}"
 
 
-def _find(model: str, hub_revision: str | None) -> Path | None:
+def _find(model: str, hub_revision: str | None, config_name: str = "config.json") -> Path | None:
     if Path(model).exists():
         return Path(model).absolute()
     try:
         from huggingface_hub import try_to_load_from_cache
 
-        config = try_to_load_from_cache(model, "config.json", revision=hub_revision)
+        config = try_to_load_from_cache(model, config_name, revision=hub_revision)
     except (ImportError, ValueError):
         return None
     return Path(config).parent if isinstance(config, str) else None

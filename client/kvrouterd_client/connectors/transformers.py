@@ -15,7 +15,7 @@ import xxhash
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from kvrouterd_client import Cache, Client, Group, Result, Status, page_hashes
+from kvrouterd_client import Cache, Client, Group, HashRecipe, Result, Status, page_hashes
 
 __all__ = ["FleetCache"]
 
@@ -54,6 +54,13 @@ class FleetCache:
         }
         page_hashes([], page_tokens)  # Rejects a bad page size before it shapes a tensor.
         self._one_page = self._register(self._allocate(1), 1)
+        test_hash = page_hashes(range(2 * page_tokens), page_tokens)[1]
+        client.report_engine(
+            model=self._model_name,
+            tenant=tenant,
+            recipe=HashRecipe(page_tokens=page_tokens, test_hash=test_hash),
+            served_names=[model.name_or_path] if model.name_or_path else [],
+        )
 
     def restore(self, input_ids: Any, *, salt: bytes = b"") -> DynamicCache:
         """Returns a cache with the longest prefix that the fleet has, for `generate`. It may be empty.

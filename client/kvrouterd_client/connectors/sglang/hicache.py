@@ -55,6 +55,7 @@ class KvrouterdStorage(HiCacheStorage):
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.mem_pool_host = mem_pool_host
         self.register_mem_host_pool_v2(mem_pool_host, _KV)
+        self._fleet.start_reporting(page_span(mem_pool_host))
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
         name = str(host_pool_name)
@@ -126,7 +127,7 @@ class KvrouterdStorage(HiCacheStorage):
         )
 
     def close(self) -> None:
-        self._fleet.pools.client.close()
+        self._fleet.close()
 
     def get(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("kvrouterd has only the zero-copy interfaces")

@@ -90,6 +90,7 @@ class KvrouterdLinker(UnifiedCacheLinker):
         self._hints: OrderedDict[str, str] = OrderedDict()
         self._writer = ThreadPoolExecutor(1, "kvrouterd-offload")
         self._readers = ThreadPoolExecutor(_READ_THREADS, "kvrouterd-prefetch")
+        self._fleet.start_reporting(params.page_size)
 
     def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
         if getattr(self, "load_mode", None) == "prefetch":
@@ -193,7 +194,7 @@ class KvrouterdLinker(UnifiedCacheLinker):
         self.reset()
         self._writer.shutdown()
         self._readers.shutdown()
-        self._fleet.pools.client.close()
+        self._fleet.close()
 
     def _needs(self, transfers: list[Any]) -> list[Need]:
         hashes = from_hex(next(transfer.keys for transfer in transfers if transfer.name == "kv"))

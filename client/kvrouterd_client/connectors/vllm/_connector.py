@@ -28,6 +28,7 @@ from kvrouterd_client.connectors.vllm._messages import GroupShape, Report, Step
 from kvrouterd_client.connectors.vllm._metrics import Counts, PrometheusCounters, log_through_vllm
 from kvrouterd_client.connectors.vllm._options import Options
 from kvrouterd_client.connectors.vllm._paging import Paging
+from kvrouterd_client.connectors.vllm._reporter import Reporter
 from kvrouterd_client.connectors.vllm._scheduler import Scheduler
 from kvrouterd_client.connectors.vllm._worker import Worker
 
@@ -62,6 +63,7 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
         _check_config(vllm_config, kv_cache_config, self._options)
         self._statistics = Statistics()
         self._started_scheduler: Scheduler | None = None
+        self._reporter: Reporter | None = None
         self._worker: Worker | None = None
         self._shapes: list[GroupShape] = []
         self._invalid_blocks: set[int] = set()
@@ -113,7 +115,8 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
         return self._started_scheduler
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
-        if not all(isinstance(each, _Shapes) for each in metadata.values()):
+        # vLLM repeats the handshake when it wakes. A new scheduler would go back to the first revision.
+        if self._started_scheduler or not all(isinstance(each, _Shapes) for each in metadata.values()):
             return
         config, manager = self._vllm_config, self._kv_cache_manager
         shapes = [shape for (_, rank), each in sorted(metadata.items()) if not rank for shape in each.shapes]
@@ -121,21 +124,23 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
             raise ValueError("kvrouterd cannot serve this model: vLLM caches no prefixes of it")
         namespace = namespace_of(self._options.settings, config)
         _, hash_tokens = resolve_kv_cache_block_sizes(self._kv_cache_config, config)
+        paging = Paging(manager, shapes, hash_tokens, drops_last_page(config))
         self._started_scheduler = Scheduler(
             self._options,
             namespace,
             shapes,
-            Paging(manager, shapes, hash_tokens, drops_last_page(config)),
+            paging,
             manager.block_pool,
             self._statistics,
             workers=len(metadata),
             loads=self._kv_transfer_config.is_kv_consumer,
             saves=self._kv_transfer_config.is_kv_producer,
         )
+        self._reporter = Reporter(config, self._scheduler.registrations, hash_tokens, paging.main_page_tokens)
         log.info("kvrouterd shares the pages of %s (%s)", namespace.model, namespace.kv_format)
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.add(request)
+        self._scheduler.add(request, self._reporter.on_new_request(request) if self._reporter else None)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         return self._scheduler.match(request, num_computed_tokens)

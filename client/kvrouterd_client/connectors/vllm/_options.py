@@ -74,12 +74,30 @@ class Registrations(Generic[Caches]):
         self._settings, self._register, self._revisions = settings, register, 1
         self.client, self.namespace = settings.connect(), namespace
         self.caches = register(self.client, namespace)
+        self._engine: dict[str, Any] = {}
+        self._requests = 0
+
+    def describe_engine(self, **facts: Any) -> None:
+        """Takes the arguments of `report_engine`, which is called now and for each later revision."""
+        self._engine = facts
+        self.client.report_engine(model=self.namespace.model, tenant=self.namespace.tenant, **facts)
+
+    def report_load(self, requests: int) -> None:
+        if requests != self._requests:
+            self._requests = requests
+            self.client.report_load(requests)
 
     def use(self, namespace: Namespace) -> None:
         if namespace == self.namespace:
             return
         self._revisions += 1
+        earlier = self.client
         if not self._revisions % _REVISIONS_PER_CLIENT:
-            self.client.close()
             self.client = self._settings.connect()
+            self.client.report_load(self._requests)
         self.namespace, self.caches = namespace, self._register(self.client, namespace)
+        if self._engine:
+            self.describe_engine(**self._engine)
+        # Last, so that the node is never without the engine's report.
+        if earlier is not self.client:
+            earlier.close()

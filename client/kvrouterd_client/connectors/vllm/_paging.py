@@ -27,6 +27,12 @@ class Paging:
             request.block_hashes[(first + 1) * step - 1 : None if stop is None else stop * step : step]
         )
 
+    @property
+    def main_page_tokens(self) -> int:
+        """The page size of the first group that keeps whole prefixes, by which gateways count."""
+        main = min(self._groups, key=lambda group: (bool(self._first_needed(group, 1 << 30)), group))
+        return self._groups[main].page_tokens
+
     def longest_prefix(self, present: Mapping[int, bytes], held: int, limit: int) -> int:
         """The most tokens, up to `limit`, that an engine which has `held` can reach by loading."""
         end = min(len(flags) * self._groups[group].page_tokens for group, flags in present.items())

@@ -11,6 +11,7 @@ import torch
 from kvrouterd_client import Cache, Client
 from kvrouterd_client.connectors._core import Statistics, Tracker
 from kvrouterd_client.connectors._core_namespace import Namespace
+from kvrouterd_client.connectors.vllm._adapters import LoadedAdapter
 from kvrouterd_client.connectors.vllm._messages import GroupShape, Job, Report, Step
 from kvrouterd_client.connectors.vllm._options import Options, Registrations, hint_of, transfer_params
 from kvrouterd_client.connectors.vllm._paging import Paging
@@ -37,6 +38,7 @@ class _Lookup:
 @dataclass
 class _State:
     request: Any
+    adapter: LoadedAdapter | None = None
     lookup: _Lookup | None = None
     held_tokens: int = 0
     """What the engine's own cache had at the last match."""
@@ -49,6 +51,10 @@ class _State:
     taking: Ticket | None = None
     to_offer_tokens: int = 0
     offered: Ticket | None = None
+
+    def has_its_weights(self) -> bool:
+        """False once the adapter that its hashes name may have been replaced."""
+        return not self.adapter or self.adapter.is_current()
 
 
 class Scheduler:
@@ -68,7 +74,7 @@ class Scheduler:
         self._options, self._settings, self._statistics = options, options.settings, statistics
         self._shapes, self._paging, self._pool = shapes, paging, block_pool
         self._loads, self._saves = loads, saves
-        self._registrations = Registrations(options.settings, namespace, self._register)
+        self.registrations = Registrations(options.settings, namespace, self._register)
         self.pins = Pins(block_pool, workers)
         self._lookups: Tracker[str] = Tracker("lookup", statistics)
         self._states: dict[str, _State] = {}
@@ -79,14 +85,13 @@ class Scheduler:
         self._seen_tickets: dict[Ticket, None] = {}
         self._awaits_revision = False
         self._backpressure_until_s = 0.0
-        self._reported_requests = 0
 
-    def add(self, request: Any) -> None:
+    def add(self, request: Any, adapter: LoadedAdapter | None = None) -> None:
         if request.request_id in self._states:
             return
         # A streaming session rewrites its last tokens, so its hashes may not name its blocks.
         state = self._states[request.request_id] = _State(
-            request, may_save=self._saves and not request.resumable
+            request, adapter, may_save=self._saves and not request.resumable
         )
         params, has_tokens = transfer_params(request), request.prompt_embeds is None
         if params.get("do_remote_decode") and has_tokens and state.may_save:
@@ -100,7 +105,7 @@ class Scheduler:
         """Tokens to load beyond `held_tokens`, or None for not yet known, and whether between steps."""
         if self._awaits_revision:
             self._awaits_revision = False
-            self._registrations.use(self._options.after_update(self._registrations.namespace))
+            self.registrations.use(self._options.after_update(self.registrations.namespace))
         state = self._states[request.request_id]
         state.held_tokens = held_tokens
         if not self._may_load(state):
@@ -151,8 +156,8 @@ class Scheduler:
                 self._save(state, state.request.num_computed_tokens + tokens)
         self._admitted.clear()
         self._report_load()
-        step, self._step = self._step, Step(self._registrations.namespace)
-        step.namespace = self._registrations.namespace
+        step, self._step = self._step, Step(self.registrations.namespace)
+        step.namespace = self.registrations.namespace
         return step
 
     def update(self, report: Report, received: Collection[str], invalid_blocks: Collection[int]) -> None:
@@ -195,11 +200,11 @@ class Scheduler:
         self._awaits_revision = self._pool.get_num_free_blocks() == self._pool.num_gpu_blocks - 1
         if not self._awaits_revision:
             # vLLM could not empty its own cache, so KV of the old weights lives on in this engine.
-            self._registrations.use(self._registrations.namespace.after_update())
+            self.registrations.use(self.registrations.namespace.after_update())
             log.warning("vLLM reset its caches while they were in use: this engine shares no pages for now")
 
     def close(self) -> None:
-        self._registrations.client.close()
+        self.registrations.client.close()
 
     def _register(self, client: Client, namespace: Namespace) -> list[tuple[GroupShape, Cache]]:
         """A lookup needs only the shapes of the workers' tensors."""
@@ -215,7 +220,7 @@ class Scheduler:
         skips = getattr(request, "skip_reading_prefix_cache", None) or getattr(
             request, "skip_reading_external_kv", None
         )
-        return self._loads and not state.load_failed and not skips
+        return self._loads and not state.load_failed and not skips and state.has_its_weights()
 
     def _accept_ticket(self, request: Any, params: Mapping[str, Any]) -> Ticket | None:
         try:
@@ -236,14 +241,14 @@ class Scheduler:
 
     def _withdraw(self, ticket: Ticket | None) -> None:
         if ticket:
-            for shape, cache in self._registrations.caches:
+            for shape, cache in self.registrations.caches:
                 cache.withdraw(shape.handoff_id(ticket.id), self._settings.load_timeout)
 
     def _start_lookup(self, state: _State) -> _Lookup | None:
         self._forget_lookup(state)
         request, hint = state.request, hint_of(state.request)
         if self._paging.last_boundary(request.num_tokens):
-            for shape, cache in self._registrations.caches:
+            for shape, cache in self.registrations.caches:
                 hashes = self._paging.hashes(request, shape.group)
                 self._lookups.add(
                     request.request_id, cache.start_lookup(hashes, self._settings.lookup_timeout, hint=hint)
@@ -278,12 +283,12 @@ class Scheduler:
             return
         if 0 < state.to_offer_tokens <= computed_tokens:
             tokens, state.to_offer_tokens = state.to_offer_tokens, 0
-            if paging.has_prefix(request, tokens):
+            if paging.has_prefix(request, tokens) and state.has_its_weights():
                 state.offered = Ticket.issue(request, tokens)
                 self._pin(Job(paging.to_hand_off(request, 0, tokens), state.offered.id))
         # Only verified tokens have hashes, so no speculative token is ever saved.
         end = min(computed_tokens // paging.hash_tokens, len(request.block_hashes)) * paging.hash_tokens
-        if end <= state.saved_tokens:
+        if end <= state.saved_tokens or not state.has_its_weights():
             return
         if self.pins.are_many or time.monotonic() < self._backpressure_until_s:
             if is_last_chance or not state.was_deferred:
@@ -300,6 +305,4 @@ class Scheduler:
         )
 
     def _report_load(self) -> None:
-        if len(self._states) != self._reported_requests:
-            self._reported_requests = len(self._states)
-            self._registrations.client.report_load(self._reported_requests)
+        self.registrations.report_load(len(self._states))

@@ -15,14 +15,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import Offl
 from vllm.platforms import current_platform
 from vllm.v1.kv_offload.base import Locality, LookupResult, Medium, OffloadingCounterMetadata
 from vllm.v1.kv_offload.tiering import base
+from vllm.v1.request import Request
 
 from kvrouterd_client import Cache, Client, Status
 from kvrouterd_client.connectors._core import Settings, Statistics, Tracker
 from kvrouterd_client.connectors._core_keys import from_offload_key, to_offload_key
 from kvrouterd_client.connectors._core_namespace import Namespace
+from kvrouterd_client.connectors.vllm._adapters import LoadedAdapter
 from kvrouterd_client.connectors.vllm._layout import engine_format, namespace_of
 from kvrouterd_client.connectors.vllm._metrics import OPERATIONS, PAGES, log_through_vllm, metric_of
 from kvrouterd_client.connectors.vllm._options import Options, Registrations, hint_of
+from kvrouterd_client.connectors.vllm._reporter import Reporter
 
 log = logging.getLogger("kvrouterd_client")
 
@@ -65,8 +68,15 @@ class KvrouterdTier(base.SecondaryTierManager):
         if self._settings.layerwise:
             raise ValueError("kvrouterd's 'layerwise' is an option of the connector, not of the tier")
         self._rows = np.asarray(primary_kv_view).view(np.uint8)
-        namespace = _namespace(self._settings, self._config)
+        # A tier is not told the revision, quantization or overrides. The connector that builds it has them.
+        engine = _callers_variable("vllm_config", VllmConfig)
+        namespace = _namespace(self._settings, self._config, engine)
         self._registrations = Registrations(self._settings, namespace, self._register)
+        self._reporter: Reporter | None = None
+        if engine:
+            cache = self._config.cache
+            chunk_tokens = self._config.groups[0].tokens_per_block * cache.blocks_per_chunk
+            self._reporter = Reporter(engine, self._registrations, cache.tokens_per_hash, chunk_tokens)
         self._statistics = Statistics()
         self._lookups: Tracker[int] = Tracker("lookup", self._statistics)
         self._loads: Tracker[int] = Tracker("load", self._statistics)
@@ -80,16 +90,22 @@ class KvrouterdTier(base.SecondaryTierManager):
         log.info("kvrouterd shares the chunks of %s (%s)", namespace.model, namespace.kv_format)
 
     def on_new_request(self, req_context: Any) -> Any:
+        # The context has no LoRA adapter. The connector that makes it has the request.
+        request = _callers_variable("request", Request)
+        if self._reporter and request and (adapter := self._reporter.on_new_request(request)):
+            req_context.set_state(adapter)
         self._request(req_context)
-        self._registrations.client.report_load(len(self._requests))
+        self._registrations.report_load(len(self._requests))
         return _RequestContext()
 
     def on_request_finished(self, req_context: Any) -> None:
         self._requests.pop(req_context.req_id, None)
-        self._registrations.client.report_load(len(self._requests))
+        self._registrations.report_load(len(self._requests))
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
         """The keys that vLLM asks for in one step are looked up together when the step ends."""
+        if (adapter := req_context.get_state(LoadedAdapter)) and adapter.is_stale:
+            return LookupResult.MISS
         request = self._request(req_context)
         if key not in request.answers:
             request.answers[key] = LookupResult.RETRY
@@ -113,7 +129,8 @@ class KvrouterdTier(base.SecondaryTierManager):
             request.to_ask = []
 
     def submit_store(self, job_metadata: Any) -> None:
-        if self._registrations.client.backpressure:
+        adapter = job_metadata.req_context.get_state(LoadedAdapter)
+        if self._registrations.client.backpressure or (adapter and not adapter.is_current()):
             # The tiering manager tells the backpressure detector of every failed store.
             self._statistics.count("store_skipped")
             self._refused.append(base.JobResult(job_metadata.job_id, success=False))
@@ -227,8 +244,8 @@ def _by_group(keys: Iterable[bytes], rows: Iterable[int]) -> dict[int, tuple[lis
     return groups
 
 
-def _namespace(settings: Settings, config: Any) -> Namespace:
-    if engine := _engine_config():
+def _namespace(settings: Settings, config: Any, engine: Any) -> Namespace:
+    if engine:
         namespace = namespace_of(settings, engine).with_format(backend=engine.attention_config.backend)
     else:
         log.warning("kvrouterd cannot see vLLM's configuration: `revision` must name all that decides the KV")
@@ -248,11 +265,10 @@ def _namespace(settings: Settings, config: Any) -> Namespace:
     )
 
 
-def _engine_config() -> Any:
-    """A tier is not told the revision, quantization or overrides. The connector that builds it has them."""
+def _callers_variable(name: str, kind: type) -> Any:
     frame = inspect.currentframe()
     while frame:
-        if isinstance(config := frame.f_locals.get("vllm_config"), VllmConfig):
-            return config
+        if isinstance(value := frame.f_locals.get(name), kind):
+            return value
         frame = frame.f_back
     return None
