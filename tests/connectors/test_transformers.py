@@ -2,9 +2,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from kvrouterd_client import Client
+from kvrouterd.serving.recipes import check_recipe, prompt_hashes
+from kvrouterd_client import Client, RouterClient
 from kvrouterd_client.connectors.transformers import FleetCache
-from tests.support import eventually, generate, moved, summary
+from tests.support import engines_of, eventually, generate, moved, summary
 
 
 def tiny_model(seed=0, **settings):
@@ -33,6 +34,19 @@ def test_the_real_model_gives_the_same_tokens_from_a_peers_pages(connect, fleet,
     writer.store(prompt, past, salt=b"altered")
     eventually(lambda: reader.restore(prompt, salt=b"altered").get_seq_length() == pages * 64)
     assert generate(model, prompt, reader.restore(prompt, salt=b"altered")) != cold
+
+
+def test_its_report_leads_to_its_pages(connect, fleet):
+    model, prompt = tiny_model(), torch.arange(33)[None]
+    cache = FleetCache(connect(fleet.c), model, tenant="t")
+    past = cache.restore(prompt)
+    generate(model, prompt, past, 1)
+    cache.store(prompt, past, salt=b"pepper")
+    eventually(lambda: engines_of(fleet.c).connectors)
+    check_recipe(report := engines_of(fleet.c).connectors[-1].report)
+    hashes = prompt_hashes(report, range(33), "pepper").pages
+    with RouterClient(fleet.router.listen) as router:
+        eventually(lambda: router.match(report.model, hashes, tenant=report.tenant).fleet_pages == 2)
 
 
 def test_other_weights_or_settings_miss_and_the_last_token_is_left_to_compute(connect, fleet):

@@ -54,6 +54,22 @@ def test_a_second_engine_loads_what_the_first_computed_in_chunks(fleet, start, g
     assert moved(fleet.a, "source_write") - before == 9 * 3 * ranks * LAYER_BYTES
 
 
+def test_the_second_manager_may_reuse_blocks_as_soon_as_their_pass_ends(fleet, start):
+    executor, tokens = start(fleet.a, groups=FULL), new_tokens(4)
+    (worker,) = executor.workers
+    wait_for_save = worker.wait_for_save
+
+    def pause_after_the_pass(stream):
+        wait_for_save(stream)
+        for tensor in executor.memory[0]:
+            tensor.zero_()
+
+    worker.wait_for_save = pause_after_the_pass
+    executor.serve(tokens)
+    worker.wait_for_save = wait_for_save
+    assert executor.serve(tokens) == (4 * PAGE_TOKENS, True)
+
+
 def test_altered_kv_is_noticed(fleet, start):
     tokens = new_tokens(4)
     publish(fleet, start(fleet.a), tokens, alter=True)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvrouterd_client import Client, page_hashes
+from kvrouterd_client import Client, HashRecipe, page_hashes
 from kvrouterd_client.connectors._core import Statistics
 from kvrouterd_client.connectors._core_keys import to_router
 from kvrouterd_client.connectors._core_namespace import Namespace
@@ -21,7 +21,7 @@ from kvrouterd_client.connectors.vllm._paging import Paging
 from kvrouterd_client.connectors.vllm._scheduler import Scheduler
 from kvrouterd_client.connectors.vllm._ticket import Ticket
 from kvrouterd_client.connectors.vllm._worker import Worker
-from tests.support import eventually, frozen
+from tests.support import engines_of, eventually, frozen
 
 PAGE_TOKENS, BLOCKS = 4, 64
 
@@ -330,15 +330,40 @@ def test_a_reset_takes_the_operators_revision_or_a_random_one(fleet, start, tmp_
     assert named.finds(tokens) == 0, "an engine that kept old KV must leave the named revision"
 
 
+def test_a_request_whose_adapter_was_replaced_neither_saves_nor_loads(fleet, start):
+    engine, adapter = start(fleet.a), SimpleNamespace(is_current=lambda: True)
+    engine.serve(known := new_tokens(9))
+    running, waiting = (
+        new_request(new_tokens(9), kv_transfer_params={"do_remote_decode": True}),
+        new_request(known),
+    )
+    for request in (running, waiting):
+        engine.scheduler.add(request, adapter)
+    engine.admit(running)
+    adapter.is_current = lambda: False
+    engine.step(running, 9)
+    assert engine.finish(running) is None
+    engine.settle()
+    assert engine.finds(running.all_token_ids) == engine.match(waiting)[0] == 0
+
+
 def test_a_client_is_renewed_before_its_registrations_run_out(fleet):
     namespace = Namespace(name="m", revision="0")
     registrations = Registrations(
         Options.parse({"address": fleet.a.address}).settings, namespace, lambda *_: []
     )
     first = registrations.client
+    registrations.describe_engine(recipe=HashRecipe(page_tokens=1, test_hash=b""))
+    registrations.report_load(3)
     for _ in range(16):
         registrations.use(namespace.after_update())
     assert registrations.client is not first
+    eventually(
+        lambda: (
+            [(each.report.model, each.busy_requests) for each in engines_of(fleet.a).connectors]
+            == [(registrations.namespace.model, 3)]
+        )
+    )
     registrations.client.close()
 
 

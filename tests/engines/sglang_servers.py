@@ -85,6 +85,21 @@ def linker_flags(node, options=None, **modes):
     ]
 
 
+def node_for_engine(cluster, router):
+    """A node that names its engine, and connects to its events."""
+    address, events = free_address(), f"ipc://{cluster.folder}/events-{len(cluster.daemons)}"
+    node = cluster.node(256 << 20, router, "--engine-url", f"http://{address}", "--engine-events", events)
+    node.router, node.engine_address = router, address
+    node.events_config = {"publisher": "zmq", "endpoint": events, "replay_endpoint": f"{events}-replay"}
+    return node
+
+
+def server_with_events(version, folder, node, flags, **options):
+    """For a node from `node_for_engine`."""
+    flags = [*flags, "--kv-events-config", json.dumps(node.events_config), "--enable-cache-report"]
+    return Server(version, folder, flags, address=node.engine_address, **options)
+
+
 def new_prompt(seed):
     """About 150 tokens, whose answer lies in the early pages."""
     numbers = random.Random(seed)
@@ -93,9 +108,9 @@ def new_prompt(seed):
 
 
 class Server:
-    def __init__(self, version, folder, flags, model=DEMO_MODEL):
+    def __init__(self, version, folder, flags, model=DEMO_MODEL, address=None):
         folder.mkdir()
-        self.folder, self.address = folder, free_address()
+        self.folder, self.address = folder, address or free_address()
         self._admin_key = secrets.token_hex(8)
         self.alter_kv_if = folder / "alter"
         command = [PYTHON, "-m", "sglang.launch_server", "--model-path", model, *ON_CPU, *flags]

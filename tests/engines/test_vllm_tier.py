@@ -8,13 +8,13 @@ import pytest
 
 from kvrouterd.cli.cluster import Cluster
 from tests.engines.vllm_support import (
-    MODULE,
     Server,
     environment,
     new_prompt,
     program,
     rise_of,
     start_nodes,
+    tiering,
     tiny_model,
     wait_for_router,
 )
@@ -24,21 +24,6 @@ pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
 CHUNK_BYTES = 32 * 4 * 2 * 2 * 64 * 4
 DETECTOR = {"backpressure_cls": "EMABackpressureDetector", "failure_threshold": 3}
-
-
-def tiering(node, **options):
-    tier = {"type": "KvrouterdTier", "module_path": MODULE, "address": node.address, "lookup_timeout": 5}
-    return {
-        "kv_connector": "OffloadingConnector",
-        "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {
-            "spec_name": "CpuTieringSpec",
-            "spec_module_path": "cpu_tiering",
-            "cpu_bytes_to_use": 32 << 20,
-            "secondary_tiers": [tier | options],
-        },
-    }
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvrouterd.cli.cluster import free_address, wait_until
 from kvrouterd_client import Client, RouterClient
-from tests.support import eventually, kill, new_hashes
+from tests.support import eventually, free_ports, kill, new_hashes
 
 ROOT = Path(__file__).parents[2]
 MODULE = "kvrouterd_client.connectors.vllm"
@@ -42,6 +42,7 @@ def environment(threads=1):
         "OMP_NUM_THREADS": str(threads),
         "VLLM_WORKER_MULTIPROC_METHOD": "fork" if threads == 1 else "spawn",
         "VLLM_SERVER_DEV_MODE": "1",  # For the endpoints that reset caches.
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
@@ -107,6 +108,37 @@ def start_nodes(cluster, count):
     return nodes
 
 
+def node_for_engine(cluster, router, ranks=1):
+    """A node that names its engine, and listens for its events: vLLM connects to a loopback address."""
+    address, (events, replay) = free_address(), (f"tcp://127.0.0.1:{free_ports(ranks)}" for _ in "ab")
+    flags = "--engine-url", f"http://{address}", "--engine-events", events, "--engine-events-bind"
+    node = cluster.node(256 << 20, router, *flags)
+    node.router, node.engine_address = router, address
+    node.events_config = {"enable_kv_cache_events": True, "endpoint": events, "replay_endpoint": replay}
+    return node
+
+
+def server_with_events(folder, model, node, transfer_config, *flags, **options):
+    """For a node from `node_for_engine`."""
+    flags = "--kv-events-config", json.dumps(node.events_config), *flags
+    return Server(folder, model, transfer_config, *flags, address=node.engine_address, **options)
+
+
+def tiering(node, **options):
+    tier = {"type": "KvrouterdTier", "module_path": MODULE, "address": node.address, "lookup_timeout": 5}
+    return {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {
+            "spec_name": "CpuTieringSpec",
+            "spec_module_path": "cpu_tiering",
+            "cpu_bytes_to_use": 32 << 20,
+            "secondary_tiers": [tier | options],
+        },
+    }
+
+
 def restart(node):
     kill(node)
     node.start("--start-empty")
@@ -137,9 +169,19 @@ class Answer:
 
 
 class Server:
-    def __init__(self, folder, model, transfer_config, *flags, threads=1, in_process=False):
+    def __init__(
+        self,
+        folder,
+        model,
+        transfer_config,
+        *flags,
+        threads=1,
+        in_process=False,
+        address=None,
+        takes_text=False,
+    ):
         """With `in_process`, the worker is in the scheduler's process, as on one GPU. It starts sooner."""
-        self.model, self.http = str(model), free_address()
+        self.model, self.http = str(model), address or free_address()
         self._log = Path(folder) / f"vllm-{self.http.rpartition(':')[2]}.log"
         command = [
             *(
@@ -153,7 +195,8 @@ class Server:
             ),
             *("--dtype", "float32", "--enforce-eager", "--max-model-len", "2048"),
             *("--kv-cache-memory-bytes", str(256 << 20), "--gpu-memory-utilization", "0.05"),
-            *("--block-size", str(PAGE_TOKENS), "--enable-prompt-tokens-details", "--skip-tokenizer-init"),
+            *("--block-size", str(PAGE_TOKENS), "--enable-prompt-tokens-details"),
+            *(() if takes_text else ("--skip-tokenizer-init",)),
             *(("--kv-transfer-config", json.dumps(transfer_config)) if transfer_config else ()),
             *("--worker-extension-cls", "worker_extension.Extension", *flags),
         ]
@@ -188,10 +231,10 @@ class Server:
         wait_until(is_ready, "vLLM to start", 600)
         return self
 
-    def open(self, path, body=None):
+    def open(self, path, body=None, headers=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
-            f"http://{self.http}{path}", data, {"Content-Type": "application/json"}
+            f"http://{self.http}{path}", data, {"Content-Type": "application/json", **(headers or {})}
         )
         return _WITHOUT_PROXY.open(request, timeout=120)
 

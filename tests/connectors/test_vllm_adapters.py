@@ -1,0 +1,80 @@
+"""Which salt a LoRA request gets as its adapter's files and loads change. tests/engines has real vLLM."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from kvrouterd_client.connectors.vllm._adapters import Adapters
+
+
+class Engine:
+    def __init__(self, folder):
+        self.folder, self.adapters = folder, Adapters(lambda: None)
+        self._core = type("EngineCore", (), {"add_lora": lambda *_: self.during_load()})
+        self.during_load = lambda: True
+        self.adapters.watch_loads(self._core)
+
+    def write(self, weights, config="{}"):
+        (self.folder / "adapter_config.json").write_text(config)
+        (self.folder / "adapter_model.safetensors").write_text(weights)
+
+    def lora(self, number=1, in_place=False):
+        return SimpleNamespace(
+            lora_name="a", lora_path=str(self.folder), lora_int_id=number, load_inplace=in_place
+        )
+
+    def load(self, **options):
+        self._core().add_lora(self.lora(**options))
+
+    def request(self, salt=None, **options):
+        request = SimpleNamespace(lora_request=self.lora(**options), cache_salt=salt, block_hashes=["old"])
+        request.update_block_hashes = lambda: request.block_hashes.append(request.cache_salt)
+        request.adapter = self.adapters.salt(request)
+        assert request.block_hashes == [request.cache_salt]
+        return request
+
+    def salt(self, *arguments, **options):
+        return self.request(*arguments, **options).cache_salt
+
+
+@pytest.fixture
+def engine(tmp_path):
+    engine = Engine(tmp_path)
+    engine.write("first")
+    engine.load()
+    return engine
+
+
+def test_engines_agree_on_equal_files_and_only_those(engine):
+    first = engine.salt()
+    assert first == Engine(engine.folder).salt() == f"{engine.adapters.versions['a']}:"
+    assert engine.salt("pepper") == f"{first}pepper"
+    os.utime(engine.folder / "adapter_model.safetensors", (0, 0))
+    assert engine.salt() == first
+    engine.write("first", config='{"lora_alpha": 2}')
+    assert Engine(engine.folder).salt() != first
+
+
+def test_files_that_changed_before_any_request_do_not_name_the_loaded_weights(engine):
+    engine.write("second")
+    assert len({engine.salt(), engine.salt(), Engine(engine.folder).salt()}) == 3
+    assert not engine.request().adapter.is_current()
+    engine.load(in_place=True)
+    assert engine.salt() == Engine(engine.folder).salt()
+
+
+def test_a_request_that_outlives_its_weights_is_stale_and_their_hashes_are_not_used_again(engine):
+    running = engine.request()
+    for weights in ("second", "first"):
+        engine.write(weights)
+        engine.load(in_place=True)
+        assert not running.adapter.is_current()
+        assert engine.salt() == engine.salt() != running.cache_salt
+
+
+def test_files_that_change_during_a_load_name_nothing(engine):
+    first = engine.salt()
+    engine.during_load = lambda: engine.write("second")
+    engine.load(number=2)
+    assert engine.salt(number=2) not in (first, Engine(engine.folder).salt())
