@@ -22,8 +22,8 @@ def table(title, header, rows):
 
 def settings_tables():
     rows = {role: [setting_row(each) for each in settings_of(schema)] for role, schema in SCHEMAS.items()}
-    shared = [row for row in rows["node"] if row in rows["router"]]
-    sections = {"Both daemons": shared} | {
+    shared = [row for row in rows["node"] if all(row in own for own in rows.values())]
+    sections = {"Every daemon": shared} | {
         role.title(): [row for row in own if row not in shared] for role, own in rows.items()
     }
     return "".join(table(title, ["flag", "default", "meaning"], own) for title, own in sections.items())
@@ -41,6 +41,7 @@ def setting_row(each):
 def metrics_tables():
     with Cluster() as cluster:
         daemons = {"Node": cluster.node(1 << 20, None), "Router": cluster.router()}
+        daemons["Gateway"] = cluster.gateway(daemons["Router"])
         cluster.wait_ready()
         return "".join(
             table(role, ["metric", "type", "labels", "meaning"], sorted(metric_rows(daemon.get("/metrics"))))

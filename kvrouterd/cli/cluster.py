@@ -138,6 +138,11 @@ class Cluster:
         self.daemons.append(Daemon(folder, "node", *(("--router", router.listen) if router else ()), *flags))
         return self.daemons[-1]
 
+    def gateway(self, router: Daemon | None, *flags: str) -> Daemon:
+        flags = (*(("--router", router.listen) if router else ()), *flags)
+        self.daemons.append(Daemon(self.folder / str(len(self.daemons)), "gateway", *flags))
+        return self.daemons[-1]
+
     def wait_ready(self) -> None:
         for daemon in self.daemons:
             daemon.wait_ready()

@@ -1,18 +1,26 @@
-"""`kvrouterd router`, `node` and `config`."""
+"""`kvrouterd router`, `node`, `gateway` and `config`."""
 
 import importlib
 import json
 import os
+import resource
 import sys
 from typing import Any, TypeVar
 
 import click
 
 from kvrouterd.cli.options import examples, json_option, read_settings, setting_options
+from kvrouterd.errors import SettingsError
 from kvrouterd.serving.logs import start_logging
 from kvrouterd.serving.security import policy
 from kvrouterd.serving.settings.fields import settings_of
-from kvrouterd.serving.settings.schema import SCHEMAS, DaemonSettings, NodeSettings, RouterSettings
+from kvrouterd.serving.settings.schema import (
+    SCHEMAS,
+    DaemonSettings,
+    GatewaySettings,
+    NodeSettings,
+    RouterSettings,
+)
 from kvrouterd.serving.settings.sources import check_variables
 
 Settings = TypeVar("Settings", bound=DaemonSettings)
@@ -49,6 +57,23 @@ def node(**flags: Any) -> None:
     run_daemon(running_node(settings))
 
 
+@click.command(
+    epilog=examples("gateway --router 127.0.0.1:7400", "gateway --router 10.0.0.5:7400 --listen 0.0.0.0:8080")
+)
+@setting_options(GatewaySettings)
+def gateway(**flags: Any) -> None:
+    """Run an OpenAI-compatible front, which sends each request to the engine that can start it soonest."""
+    settings, _ = prepare(GatewaySettings, "gateway", flags)
+    if not (settings.routers or settings.role_by_url):
+        raise SettingsError("a gateway needs --router to find the engines, or --engine-url to list them")
+    from kvrouterd.gateway.daemon import running_gateway
+    from kvrouterd.serving.daemon import run_daemon
+
+    # Each request in flight takes two.
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    run_daemon(running_gateway(settings))
+
+
 @click.group()
 def config() -> None:
     """Work with settings."""
@@ -78,7 +103,7 @@ for _role, _schema in SCHEMAS.items():
 
 
 def _import_http() -> None:
-    """aiohttp would read every public CA, twice, for a client that no daemon uses."""
+    """aiohttp would read every public CA, twice, for a client that neither a node nor a router uses."""
     if "aiohttp" not in sys.modules:
         given, os.environ["SSL_CERT_FILE"] = os.environ.get("SSL_CERT_FILE"), os.devnull
         importlib.import_module("aiohttp")

@@ -32,7 +32,7 @@ _RETRY_S = 0.1
 def health(
     role: str, address: Address | None, live: bool, wait: float | None, as_json: bool, **_: object
 ) -> None:
-    """Exit with 0 if a node or router is ready, and otherwise with 1."""
+    """Exit with 0 if a daemon is ready, and otherwise with 1."""
     address = (address or configured_value(role, "http")).local
     deadline_s = time.monotonic() + (wait or 0)
     while (cause := _probe(address, "/healthz" if live else "/readyz")) and time.monotonic() < deadline_s:

@@ -20,7 +20,7 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Each module of this package with its subcommands, which are attributes of the same names.
 _COMMANDS_BY_MODULE = {
-    "daemons": ("router", "node", "config"),
+    "daemons": ("router", "node", "gateway", "config"),
     "status": ("status",),
     "doctor": ("doctor",),
     "health": ("health",),

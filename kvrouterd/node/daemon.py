@@ -30,11 +30,11 @@ from kvrouterd.node.routing.engine_events import EngineCache, EngineEventSetting
 from kvrouterd.node.routing.inventory import Inventory
 from kvrouterd.node.routing.journal import Journals
 from kvrouterd.node.routing.locator import Locator
-from kvrouterd.node.routing.routers import Routers
 from kvrouterd.node.status import StatusService
 from kvrouterd.pools.pools import open_pools
 from kvrouterd.pools.topology import describe_devices
 from kvrouterd.serving.daemon import background_tasks, spawn
+from kvrouterd.serving.routers import Routers
 from kvrouterd.serving.servers import grpc_server, http_server
 from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.transport.worker import Pace

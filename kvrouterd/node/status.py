@@ -11,12 +11,20 @@ from kvrouterd.node.memory.shelves import Shelves
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers.links import Links
 from kvrouterd.node.routing.inventory import Inventory
-from kvrouterd.node.routing.routers import Routers
+from kvrouterd.serving.routers import Routers
 from kvrouterd.transport.rdma import rdma_ports
-from kvrouterd_client._protocol.generated.status_pb2 import GetStatusResponse, ListEnginesResponse
+from kvrouterd_client._protocol.generated.status_pb2 import (
+    GatewayStatus,
+    GetStatusResponse,
+    ListEnginesRequest,
+    ListEnginesResponse,
+)
 from kvrouterd_client._protocol.version import __version__
 
 _MAX_NAMESPACES = 256
+_MAX_GATEWAYS = 64
+_MAX_GATEWAY_BYTES = 256 << 10
+_GATEWAY_S = 5.0
 
 
 class StatusService:
@@ -42,6 +50,8 @@ class StatusService:
         self._inventory = inventory
         self._devices = devices
         self._engines = engines
+        # By address: what each gateway last said, and until when that stands.
+        self._gateways: dict[str, tuple[GatewayStatus, float]] = {}
         self._host_pool_numa_nodes = host_pool_numa_nodes
         self._started_s = time.monotonic()
         Gauge(
@@ -98,11 +108,17 @@ class StatusService:
             stores=by("outcome", "operations_total", op="store"),
             checksum_failures=by("", "checksum_failures_total").total(),
             peer_failures=by("", "peer_failures_total").total(),
+            gateways=[each for each, until_s in self._gateways.values() if time.monotonic() < until_s],
             devices=self._devices(),
             host_pool_numa_nodes=self._host_pool_numa_nodes,
         )
 
-    async def ListEngines(self, *_: Any) -> ListEnginesResponse:
+    async def ListEngines(self, request: ListEnginesRequest, _: Any) -> ListEnginesResponse:
+        if request.HasField("gateway") and request.ByteSize() <= _MAX_GATEWAY_BYTES:
+            self._gateways.pop(request.gateway.address, None)
+            self._gateways[request.gateway.address] = request.gateway, time.monotonic() + _GATEWAY_S
+            if len(self._gateways) > _MAX_GATEWAYS:
+                del self._gateways[next(iter(self._gateways))]
         return self._engines()
 
     def _namespaces(self) -> list[GetStatusResponse.Namespace]:

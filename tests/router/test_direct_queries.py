@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import uvloop
 
-from kvrouterd.node.routing import query_stream
-from kvrouterd.node.routing.query_stream import QueryStream
+from kvrouterd.serving import query_stream
 from kvrouterd.serving.address import Address
+from kvrouterd.serving.query_stream import QueryStream
 from kvrouterd.serving.streams import StreamError
 from kvrouterd.transport.worker import TransportError
 from kvrouterd_client._protocol.generated import router_pb2, router_pb2_grpc

@@ -14,9 +14,9 @@ from kvrouterd.node.memory.listings import hottest
 from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.routing.journal import ANNOUNCEMENT_S
 from kvrouterd.node.routing.locator import Locator
-from kvrouterd.node.routing.routers import Routers
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.hints import write_hint
+from kvrouterd.serving.routers import Routers
 from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel, read
 from kvrouterd_client._protocol.generated import (
     common_pb2,

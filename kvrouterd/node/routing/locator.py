@@ -11,12 +11,12 @@ import numpy as np
 
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.routing.owners import DISK_STEPS, Owner
-from kvrouterd.node.routing.query_stream import QueryStream
 from kvrouterd.node.routing.recent_owners import RecentOwners
-from kvrouterd.node.routing.routers import Routers
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.hints import parse_hint
 from kvrouterd.serving.locality import distance
+from kvrouterd.serving.query_stream import QueryStream
+from kvrouterd.serving.routers import Routers
 from kvrouterd.serving.streams import (
     StreamError,
     describe,

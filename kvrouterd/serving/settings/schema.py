@@ -9,6 +9,7 @@ from kvrouterd.serving.address import Address
 from kvrouterd.serving.settings.fields import Derived, choice, keyed, repeated, setting, settings_of
 from kvrouterd.serving.settings.values import (
     ADDRESS,
+    COUNT,
     DEVICE,
     DIRECTORY,
     DURATION,
@@ -234,4 +235,68 @@ class NodeSettings(DaemonSettings):
         super().__post_init__()
 
 
-SCHEMAS: dict[str, type[DaemonSettings]] = {"node": NodeSettings, "router": RouterSettings}
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(DaemonSettings):
+    listen: Address = setting(ADDRESS, "127.0.0.1:8080", "Takes OpenAI requests. The engines check API keys.")
+    http: Address = setting(
+        ADDRESS, "127.0.0.1:7431", "Serves /metrics, /healthz, /readyz, and its status and plans as JSON."
+    )
+    https: Address | None = setting(
+        ADDRESS, None, "With TLS on, status and plans are served here, and only here."
+    )
+    routers: Sequence[Address] = setting(
+        repeated(ADDRESS), None, "A name may stand for several. Without one, it routes by affinity.", "router"
+    )
+    engine_urls: Sequence[str] = setting(
+        repeated(HTTP_URL), None, "An engine, beside those that the nodes name.", "engine-url"
+    )
+    prefill_urls: Sequence[str] = setting(
+        repeated(HTTP_URL), None, "An engine that computes prompts for the others to decode.", "prefill-url"
+    )
+    tenant: str = setting(NAME, "", "Of the engines that nodes name, it uses only this tenant's.")
+    engine_key_file: Path | None = setting(
+        FILE, None, "The engines' API key, for its own checks. Requests always keep their caller's."
+    )
+    tokenizers: Sequence[str] = setting(
+        repeated(NAME),
+        None,
+        "Tokenize here, which is quicker than in the engines: a hub id or folder, or MODEL=that.",
+        "tokenizer",
+    )
+    weight_cache: float = setting(WEIGHT, "3", "How many tokens of queue it accepts to save computing one.")
+    max_requests: int = setting(COUNT, "4096", "Requests in flight. Further ones get 429.")
+    max_body_bytes: int = setting(SIZE, "32MiB", "A larger request gets 413.", "max-body")
+    engine_timeout_s: float = setting(
+        DURATION, "10m", "The longest that an engine may be silent during a request.", "engine-timeout"
+    )
+    drain_s: float = setting(
+        DURATION, "60s", "How long requests in flight may go on after SIGTERM.", "drain-timeout"
+    )
+
+    @property
+    def role_by_url(self) -> dict[str, str]:
+        return dict.fromkeys(self.engine_urls, "") | dict.fromkeys(self.prefill_urls, "prefill")
+
+    @property
+    def tokenizer_by_model(self) -> dict[str, str]:
+        return {model: name for model, _, name in (each.rpartition("=") for each in self.tokenizers)}
+
+    def __post_init__(self) -> None:
+        if self.https and not self.tls_ca:
+            raise SettingsError("--https needs --tls-ca, --tls-cert and --tls-key")
+        if len(self.tokenizer_by_model) < len(self.tokenizers):
+            raise SettingsError("give each --tokenizer its own model, as MODEL=TOKENIZER")
+        for url in self.role_by_url:
+            if not url or url.endswith("/v1"):
+                raise SettingsError(f"an engine's URL is its root, such as http://10.0.0.5:8000, not {url!r}")
+        super().__post_init__()
+
+    def _serves_calls(self, name: str) -> bool:
+        return name == ("https" if self.tls_ca else "http")
+
+
+SCHEMAS: dict[str, type[DaemonSettings]] = {
+    "node": NodeSettings,
+    "router": RouterSettings,
+    "gateway": GatewaySettings,
+}

@@ -69,6 +69,12 @@ def port(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,8}", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
 def weight(text: str) -> float:
     if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", text):
         raise ValueError(f"{text!r} is not a weight of 0 or more, such as 1.5")
@@ -105,6 +111,7 @@ def numa_node(text: str) -> int:
     return int(text)
 
 
+COUNT = Kind("N", count)
 DEVICE = Kind("DEVICE", device)
 ADDRESS = Kind("HOST:PORT", Address.parse)
 DIRECTORY = Kind("DIR", path)

@@ -7,8 +7,31 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ListEnginesRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("gateway",)
+    GATEWAY_FIELD_NUMBER: _ClassVar[int]
+    gateway: GatewayStatus
+    def __init__(self, gateway: _Optional[_Union[GatewayStatus, _Mapping]] = ...) -> None: ...
+
+class GatewayStatus(_message.Message):
+    __slots__ = ("address", "engines", "healthy_engines", "problems")
+    class Problem(_message.Message):
+        __slots__ = ("kind", "what", "fix")
+        KIND_FIELD_NUMBER: _ClassVar[int]
+        WHAT_FIELD_NUMBER: _ClassVar[int]
+        FIX_FIELD_NUMBER: _ClassVar[int]
+        kind: str
+        what: str
+        fix: str
+        def __init__(self, kind: _Optional[str] = ..., what: _Optional[str] = ..., fix: _Optional[str] = ...) -> None: ...
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ENGINES_FIELD_NUMBER: _ClassVar[int]
+    HEALTHY_ENGINES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    engines: int
+    healthy_engines: int
+    problems: _containers.RepeatedCompositeFieldContainer[GatewayStatus.Problem]
+    def __init__(self, address: _Optional[str] = ..., engines: _Optional[int] = ..., healthy_engines: _Optional[int] = ..., problems: _Optional[_Iterable[_Union[GatewayStatus.Problem, _Mapping]]] = ...) -> None: ...
 
 class ListEnginesResponse(_message.Message):
     __slots__ = ("engine_urls", "connectors", "event_sources")
@@ -43,7 +66,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("address", "version", "uptime_seconds", "rdma_ports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures", "client_kernels", "devices", "host_pool_numa_nodes")
+    __slots__ = ("address", "version", "uptime_seconds", "rdma_ports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures", "client_kernels", "devices", "host_pool_numa_nodes", "gateways")
     class Pool(_message.Message):
         __slots__ = ("tier", "capacity_bytes", "used_bytes", "pages", "evicted_pages")
         TIER_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +172,7 @@ class GetStatusResponse(_message.Message):
     CLIENT_KERNELS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     HOST_POOL_NUMA_NODES_FIELD_NUMBER: _ClassVar[int]
+    GATEWAYS_FIELD_NUMBER: _ClassVar[int]
     address: str
     version: str
     uptime_seconds: float
@@ -167,4 +191,5 @@ class GetStatusResponse(_message.Message):
     client_kernels: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Client]
     devices: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Device]
     host_pool_numa_nodes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., rdma_ports: _Optional[int] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ..., client_kernels: _Optional[_Iterable[_Union[GetStatusResponse.Client, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[GetStatusResponse.Device, _Mapping]]] = ..., host_pool_numa_nodes: _Optional[_Iterable[int]] = ...) -> None: ...
+    gateways: _containers.RepeatedCompositeFieldContainer[GatewayStatus]
+    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., rdma_ports: _Optional[int] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ..., client_kernels: _Optional[_Iterable[_Union[GetStatusResponse.Client, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[GetStatusResponse.Device, _Mapping]]] = ..., host_pool_numa_nodes: _Optional[_Iterable[int]] = ..., gateways: _Optional[_Iterable[_Union[GatewayStatus, _Mapping]]] = ...) -> None: ...

@@ -46,21 +46,21 @@ class QueryStream:
         self.failure: str | None = None
         self.warming_up = False
         self._outbox: Outbox[Any] = Outbox(_MAX_QUERIES)
-        self._waiting: deque[asyncio.Future[router_pb2.Holdings]] = deque()
+        self._waiting: deque[asyncio.Future[Any]] = deque()
         self._direct: DirectQueries | None = None
         # The query that is on that connection, if any.
-        self._direct_query: tuple[Any, asyncio.Future[router_pb2.Holdings]] | None = None
+        self._direct_query: tuple[Any, asyncio.Future[Any]] | None = None
         self._offer: asyncio.Future[router_pb2.LocateResponse] = asyncio.get_running_loop().create_future()
         self._task = spawn(self._run(address, start, request_type, configured))
 
-    async def ask(self, query: Any, timeout_s: float) -> router_pb2.Holdings:
+    async def ask(self, query: Any, timeout_s: float) -> Any:
         """Raises TimeoutError or StreamError."""
         if len(self._waiting) >= _MAX_QUERIES:
             self.fail(f"{_MAX_QUERIES} queries are unanswered")
         if self.failure:
             raise StreamError(self.failure)
         loop = asyncio.get_running_loop()
-        answer: asyncio.Future[router_pb2.Holdings] = loop.create_future()
+        answer: asyncio.Future[Any] = loop.create_future()
         if self._direct and self._direct.try_ask(query):
             self._direct_query = query, answer
         else:
@@ -79,7 +79,7 @@ class QueryStream:
         while self._waiting:
             _settle_with(self._waiting.popleft(), StreamError(cause))
 
-    def _ask_on_stream(self, query: Any, answer: asyncio.Future[router_pb2.Holdings]) -> None:
+    def _ask_on_stream(self, query: Any, answer: asyncio.Future[Any]) -> None:
         self._waiting.append(answer)
         self._outbox.put(query)
 

@@ -1,4 +1,4 @@
-"""The routers that a node knows: each address that it was given, and all that a name resolves to."""
+"""The routers that a daemon knows: each address that it was given, and all that a name resolves to."""
 
 import asyncio
 import logging
