@@ -49,6 +49,7 @@ def note_report(roster: Roster, member: Member, report: router_pb2.InventoryRequ
     if not (math.isfinite(report.load) and report.load >= 0):
         raise ValueError(f"a load must be a number of at least 0, not {report.load}")
     member.load = report.load
+    member.engines_are_down = report.engines_are_down
     for namespace in report.namespaces:
         roster.add_namespace(member, dict(namespace.fields))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Set
 
-from kvrouterd.router.index import Matches
+from kvrouterd.router.index import Matches, leading_ones
 from kvrouterd.router.roster import Cohort, Kind, Member, Roster
 from kvrouterd_client._protocol.generated import common_pb2
 
@@ -20,22 +20,30 @@ _COUNTS_AS: dict[int, Held] = {
 }
 
 
-def holdings_of(roster: Roster, by_namespace: Iterable[Matches]) -> Holdings:
+def holdings_of(roster: Roster, by_namespace: Iterable[Matches]) -> tuple[Holdings, dict[int, Holdings]]:
+    """The nodes, each with its best engine; and the engines by their number."""
     holdings: Holdings = []
+    engines: dict[int, Holdings] = {}
     for matches in by_namespace:
-        for members, tier, pages in _usable(roster, matches):
+        for members, (tier, group, _), pages in _usable(roster, matches):
             engine, pools, memory, gpu = _COUNTS_AS[tier]
-            _add(holdings, set(members), (engine * pages, pools * pages, memory * pages, gpu * pages))
-    return holdings
+            target = engines.setdefault(group, []) if engine else holdings
+            _add(target, set(members), (engine * pages, pools * pages, memory * pages, gpu * pages))
+    placed: set[Member] = set()
+    entries = [entry for each in engines.values() for entry in each]
+    for members, held in sorted(entries, key=lambda entry: -leading_ones(entry[1][0])):
+        _add(holdings, members - placed, held)
+        placed |= members
+    return holdings, engines
 
 
-def _usable(roster: Roster, matches: Matches) -> Iterator[tuple[Set[Member], int, int]]:
-    """Nodes, a tier, and pages. A page counts if any one of its groups is whole."""
+def _usable(roster: Roster, matches: Matches) -> Iterator[tuple[Set[Member], Kind, int]]:
+    """Nodes, a kind, and pages. A page counts if any one of its groups is whole."""
     sharded: list[tuple[Cohort, int]] = []
     for holders, pages in matches.items():
         for cohort in roster.cohorts(holders):
             if cohort.kind[2] == 1:
-                yield cohort.members, cohort.kind[0], pages
+                yield cohort.members, cohort.kind, pages
             else:
                 sharded.append((cohort, pages))
     # Shards may live on different nodes: each must be somewhere, and a node must have all of its own.
@@ -45,7 +53,7 @@ def _usable(roster: Roster, matches: Matches) -> Iterator[tuple[Set[Member], int
     for (members, kind, rank_bits, is_whole), pages in sharded:
         if is_whole:
             short = (others for bits, others in own[kind].items() if bits & ~rank_bits)
-            yield set(members).difference(*short), kind[0], pages
+            yield set(members).difference(*short), kind, pages
 
 
 def _add(holdings: Holdings, members: set[Member], new: Held) -> None:

@@ -11,7 +11,7 @@ from kvrouterd.router.queries import Queries
 from kvrouterd_client._protocol.generated import router_pb2
 from kvrouterd_client._protocol.routing import Match, Route, prompt_message
 
-_FIELDS = ("model", "hashes", "tenant", "candidates")
+_FIELDS = ("model", "hashes", "tenant", "candidates", "page_tokens")
 
 
 def routes(queries: Queries) -> list[web.RouteDef]:
@@ -37,7 +37,7 @@ def _handler(ask: Callable[[list[router_pb2.Prompt]], Awaitable[Any]], convert: 
 def _prompt(body: Any) -> router_pb2.Prompt:
     if not isinstance(body, dict) or not {"model", "hashes"} <= body.keys() <= set(_FIELDS):
         raise ValueError(
-            "the body must be an object with model and hashes, and at most tenant and candidates"
+            "the body must be an object with model and hashes, and at most tenant, candidates and page_tokens"
         )
     try:
         if not isinstance(body["hashes"], list):
@@ -45,4 +45,6 @@ def _prompt(body: Any) -> router_pb2.Prompt:
         hashes = [bytes.fromhex(page_hash) for page_hash in body["hashes"]]
     except (TypeError, ValueError):
         raise ValueError("hashes must be a list of hexadecimal strings") from None
-    return prompt_message(body["model"], hashes, body.get("tenant", ""), body.get("candidates", ()))
+    return prompt_message(
+        body["model"], hashes, body.get("tenant", ""), body.get("candidates", ()), body.get("page_tokens", 0)
+    )

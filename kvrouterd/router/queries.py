@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,27 +12,34 @@ from kvrouterd.router.directory import Directory
 from kvrouterd.router.holdings import Held, Holdings, holdings_of
 from kvrouterd.router.index import Matches, by_holder, leading_ones, page_runs, set_bits
 from kvrouterd.router.roster import Holder, Member, Roster
-from kvrouterd.router.scoring import Choice, Scorer
+from kvrouterd.router.scoring import WEIGHED_TOKENS, Choice, Scorer
 from kvrouterd.serving.hints import write_hint
 from kvrouterd.serving.weights import Weights
 from kvrouterd_client._protocol.generated import common_pb2, router_pb2
 from kvrouterd_client._protocol.identity import (
     EVENT_HASH_FIELD,
     EVENT_HASH_PARTS,
-    family_of,
     padded,
     router_keys,
 )
 from kvrouterd_client._protocol.wire import (
     MAX_IDENTITY_BYTES,
     MAX_REQUEST_PAGES,
+    Bytes,
     count_hashes,
     unpack_digests,
 )
 
 _ENGINE = common_pb2.TIER_ENGINE
-_KIND_OF_PROMPT = attrgetter("model", "tenant", "hashes.hash_bytes")
+_KIND_OF_PROMPT = attrgetter("model", "tenant", "page_tokens", "hashes.hash_bytes", "event_hashes.hash_bytes")
 _IN_PREFIX = attrgetter("in_prefix")
+
+
+class _Found(NamedTuple):
+    """One prompt's matches in one namespace."""
+
+    identity: dict[str, str]
+    matches: Matches
 
 
 class Queries:
@@ -54,14 +61,19 @@ class Queries:
         return answers
 
     async def match(self, prompts: Sequence[router_pb2.Prompt]) -> list[router_pb2.Prefixes]:
-        return list(map(_prefixes, await self._holdings(await self._directory.roster(), prompts)))
+        roster = await self._directory.roster()
+        return [
+            _prefixes(*holdings_of(roster, (each.matches for each in found)))
+            for found in await self._find(roster, prompts)
+        ]
 
     async def route(self, prompts: Sequence[router_pb2.Prompt]) -> list[router_pb2.Decision]:
-        found = await self._holdings(roster := await self._directory.roster(), prompts)
+        roster = await self._directory.roster()
+        found = await self._find(roster, prompts)
         return [self._decide(roster, prompt, each) for prompt, each in zip(prompts, found, strict=True)]
 
     async def _rival(self, roster: Roster, query: router_pb2.Query) -> dict[str, str] | None:
-        for namespace, identity in list(roster.namespaces_of(query.family)):
+        for namespace, identity in roster.namespaces_of(query.family):
             if EVENT_HASH_FIELD not in identity:
                 keys = router_keys(padded(query.probes[:2]), namespace)
                 (found,) = await self._directory.match(keys, [len(keys)])
@@ -69,19 +81,22 @@ class Queries:
                     return identity
         return None
 
-    def _decide(self, roster: Roster, prompt: router_pb2.Prompt, holdings: Holdings) -> router_pb2.Decision:
+    def _decide(self, roster: Roster, prompt: router_pb2.Prompt, found: list[_Found]) -> router_pb2.Decision:
         if prompt.candidates:
             candidates = [
                 roster.members[address] for address in prompt.candidates if address in roster.members
             ]
         else:
             candidates = roster.serving(prompt.model)
+        candidates = [member for member in candidates if not member.engines_are_down]
         if not candidates:
             return router_pb2.Decision()
         held: dict[Member, Held] = {}
-        for members, pages in holdings:
+        for members, pages in holdings_of(roster, (each.matches for each in found))[0]:
             held |= dict.fromkeys(members, pages)
-        choice = self._scorer.choose(candidates, held, time.monotonic())
+        choice = self._scorer.choose(
+            candidates, held, time.monotonic(), prompt.page_tokens or _page_tokens(found)
+        )
         return router_pb2.Decision(
             node=choice.member.address,
             engine_url=choice.member.node.engine_url,
@@ -90,21 +105,46 @@ class Queries:
             hint_json=_hint_json(choice, prompt.hashes),
         )
 
-    async def _holdings(self, roster: Roster, prompts: Sequence[router_pb2.Prompt]) -> list[Holdings]:
+    async def _find(self, roster: Roster, prompts: Sequence[router_pb2.Prompt]) -> list[list[_Found]]:
         """A gateway knows no layout, so every namespace of the model counts."""
         answers = []
-        for (model, tenant, hash_bytes), alike in groupby(prompts, _KIND_OF_PROMPT):
-            joined = [prompt.hashes.joined for prompt in alike]
-            lengths = [count_hashes(each, hash_bytes) for each in joined]
-            hashes = np.frombuffer(b"".join(joined), np.uint8).reshape(-1, hash_bytes)
-            found = []
-            for namespace, identity in list(roster.namespaces_of(_family(model, tenant))):
-                part = EVENT_HASH_PARTS.get(identity.get(EVENT_HASH_FIELD, ""), slice(None))
-                found.append(await self._directory.match(router_keys(hashes[:, part], namespace), lengths))
-            answers += [
-                holdings_of(roster, (each[number] for each in found)) for number in range(len(joined))
-            ]
+        for (model, tenant, page_tokens, hash_bytes, event_hash_bytes), run in groupby(
+            prompts, _KIND_OF_PROMPT
+        ):
+            _check_names(model, tenant)
+            alike = list(run)
+            hashes, lengths = _stacked([prompt.hashes.joined for prompt in alike], hash_bytes)
+            event_hashes = hashes
+            if event_hash_bytes or any(prompt.event_hashes.joined for prompt in alike):
+                joined = [prompt.event_hashes.joined for prompt in alike]
+                event_hashes, event_lengths = _stacked(joined, event_hash_bytes)
+                if event_lengths != lengths:
+                    raise ValueError("a prompt's event_hashes must be as many as its hashes")
+            found: list[list[_Found]] = [[] for _ in alike]
+            for namespace, identity in roster.namespaces_for(model, tenant, page_tokens):
+                asked = hashes
+                if EVENT_HASH_FIELD in identity:
+                    asked = event_hashes[:, EVENT_HASH_PARTS.get(identity[EVENT_HASH_FIELD], slice(None))]
+                matches = await self._directory.match(router_keys(asked, namespace), lengths)
+                for of_prompt, each in zip(found, matches, strict=True):
+                    of_prompt.append(_Found(identity, each))
+            answers += found
         return answers
+
+
+def _stacked(joined: list[bytes], hash_bytes: int) -> tuple[Bytes, list[int]]:
+    """The hashes of several prompts, a row each, and how many each prompt has."""
+    lengths = [count_hashes(each, hash_bytes) for each in joined]
+    return np.frombuffer(b"".join(joined), np.uint8).reshape(-1, hash_bytes), lengths
+
+
+def _page_tokens(found: list[_Found]) -> int:
+    """The page size of a prompt that names none: that of a namespace with its pages, or else of any."""
+    for identity, _ in sorted(found, key=lambda each: not each.matches):
+        given = identity.get("page_tokens", "")
+        if given.isdecimal() and len(given) < 10 and int(given):
+            return int(given)
+    return WEIGHED_TOKENS
 
 
 def _located(roster: Roster, matches: Matches) -> router_pb2.Holdings:
@@ -117,7 +157,7 @@ def _located(roster: Roster, matches: Matches) -> router_pb2.Holdings:
     return router_pb2.Holdings.FromString(b"".join(parts))
 
 
-def _prefixes(holdings: Holdings) -> router_pb2.Prefixes:
+def _prefixes(holdings: Holdings, engines: dict[int, Holdings]) -> router_pb2.Prefixes:
     answer, fetchable = router_pb2.Prefixes(), 0
     for members, (engine, pools, memory, gpu) in holdings:
         fetchable |= pools
@@ -127,17 +167,21 @@ def _prefixes(holdings: Holdings) -> router_pb2.Prefixes:
         prefix.held_pages = (engine | pools).bit_count()
         if engine or gpu:
             prefix.engine_pages, prefix.gpu_pages = leading_ones(engine), leading_ones(gpu)
+    for number, entries in engines.items():
+        for members, held in entries:
+            if pages := leading_ones(held[0]):
+                answer.engine_prefixes.add(
+                    nodes=[each.address for each in members], number=number, pages=pages
+                )
     answer.fleet_pages = leading_ones(fetchable)
     return answer
 
 
-@lru_cache(maxsize=256)
-def _family(model: str, tenant: str) -> bytes:
+def _check_names(model: str, tenant: str) -> None:
     if not model:
         raise ValueError("a prompt must name its model")
     if len(model) + len(tenant) > MAX_IDENTITY_BYTES:
         raise ValueError(f"model and tenant together exceed {MAX_IDENTITY_BYTES} characters")
-    return family_of({"model": model, "tenant": tenant, "domain": "target"})
 
 
 def _holding_bytes(holder: Holder, pages: int) -> bytes:

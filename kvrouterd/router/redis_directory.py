@@ -250,6 +250,7 @@ class RedisDirectory:
         record: dict[str, Any] = {
             "node": member.node.SerializeToString().hex(),
             "load": member.load,
+            "engines_are_down": member.engines_are_down,
             "holders": [[holder, shard, tier] for (shard, tier), holder in member.holders.items()],
             "namespaces": list(member.namespaces.values()),
         }
@@ -269,6 +270,7 @@ class RedisDirectory:
             self.sweep_due.set()
         for record in map(json.loads, records):
             member = Member(router_pb2.Node.FromString(bytes.fromhex(record["node"])), record["load"])
+            member.engines_are_down = record.get("engines_are_down", False)  # Older routers write none.
             roster.members[member.address] = member
             for holder, shard, tier in record["holders"]:
                 roster.add_holder(member, (Shard(*shard), tier), holder)

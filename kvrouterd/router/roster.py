@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvrouterd.serving.address import Address
 from kvrouterd_client._protocol.generated import common_pb2, router_pb2
-from kvrouterd_client._protocol.identity import Shard, check_identity, digest, family_of
+from kvrouterd_client._protocol.identity import EVENT_HASH_FIELD, Shard, check_identity, digest, family_of
 from kvrouterd_client._protocol.wire import MAX_NODE_SHARDS
 
 _TIERS = {common_pb2.TIER_HOST, common_pb2.TIER_ENGINE, common_pb2.TIER_GPU, common_pb2.TIER_DISK}
@@ -30,6 +30,7 @@ class Member:
 
     node: router_pb2.Node
     load: float = 0.0
+    engines_are_down: bool = False
     holders: dict[tuple[Shard, int], int] = field(default_factory=dict)
     # Its latest identities by namespace, oldest first.
     namespaces: dict[bytes, dict[str, str]] = field(default_factory=dict)
@@ -86,7 +87,9 @@ class Roster:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
         self.holders: dict[int, Holder] = {}
-        self._families: dict[bytes, dict[bytes, set[Member]]] = {}
+        # The members that named each namespace, and the namespaces by tenant and model name, and by family.
+        self._namers: dict[bytes, set[Member]] = {}
+        self._namespaces: dict[object, dict[bytes, dict[str, str]]] = {}
         self._cohorts: dict[frozenset[int], list[Cohort]] = {}
         self._cohort_holders = 0
 
@@ -95,7 +98,7 @@ class Roster:
 
     def serving(self, model: str) -> list[Member]:
         """The nodes whose engine may serve a model: those that gave its address, if any did."""
-        able = [member for member in self.members.values() if member.node.engine_model in ("", model)]
+        able = [member for member in self.members.values() if _serves(member.node.engine_model, model)]
         return [member for member in able if member.node.engine_url] or able
 
     def add_holder(self, member: Member, kind: tuple[Shard, int], holder: int) -> None:
@@ -108,13 +111,21 @@ class Roster:
         check_identity(identity)
         namespace = digest(identity)
         member.namespaces[namespace] = identity
-        self._families.setdefault(family_of(identity), {}).setdefault(namespace, set()).add(member)
+        if namespace not in self._namers:
+            self._namers[namespace] = set()
+            for heading in _headings(identity):
+                self._namespaces.setdefault(heading, {})[namespace] = identity
+        self._namers[namespace].add(member)
         if len(member.namespaces) > _REMEMBERED_NAMESPACES:
             self._forget(member, next(iter(member.namespaces)))
 
-    def namespaces_of(self, family: bytes) -> Iterator[tuple[bytes, dict[str, str]]]:
-        for namespace, members in self._families.get(family, {}).items():
-            yield namespace, next(iter(members)).namespaces[namespace]
+    def namespaces_of(self, family: bytes) -> list[tuple[bytes, dict[str, str]]]:
+        return list(self._namespaces.get(family, {}).items())
+
+    def namespaces_for(self, model: str, tenant: str, page_tokens: int) -> list[tuple[bytes, dict[str, str]]]:
+        """Those that may have the pages of a gateway's prompt. With `page_tokens` 0, pages of any size."""
+        named = self._namespaces.get((model.partition("@")[0], tenant, "target"), {})
+        return [each for each in named.items() if _suits(each[1], model, page_tokens)]
 
     def remove(self, member: Member) -> None:
         del self.members[member.address]
@@ -155,9 +166,37 @@ class Roster:
         self._cohorts, self._cohort_holders = {}, 0
 
     def _forget(self, member: Member, namespace: bytes) -> None:
-        family = family_of(member.namespaces.pop(namespace))
-        self._families[family][namespace].remove(member)
-        if not self._families[family][namespace]:
-            del self._families[family][namespace]
-        if not self._families[family]:
-            del self._families[family]
+        identity = member.namespaces.pop(namespace)
+        self._namers[namespace].remove(member)
+        if not self._namers[namespace]:
+            del self._namers[namespace]
+            for heading in _headings(identity):
+                del self._namespaces[heading][namespace]
+                if not self._namespaces[heading]:
+                    del self._namespaces[heading]
+
+
+def _headings(identity: dict[str, str]) -> tuple[object, object]:
+    """Nodes look a namespace up by its family, and gateways by its model's name without the revision."""
+    name = identity.get("model", "").partition("@")[0]
+    return family_of(identity), (name, identity.get("tenant"), identity.get("domain"))
+
+
+def _covers(name: str, model: str) -> bool:
+    """True if `model` is `name`, or a revision of it."""
+    return model == name or model.startswith(f"{name}@")
+
+
+def _serves(engine_model: str, model: str) -> bool:
+    return not engine_model or _covers(engine_model, model) or _covers(model, engine_model)
+
+
+def _suits(identity: dict[str, str], model: str, page_tokens: int) -> bool:
+    theirs = identity.get("model", "")
+    # A node may know neither the revision nor the page size of the engine whose events it follows.
+    is_of_events = EVENT_HASH_FIELD in identity
+    if not (_covers(model, theirs) or (is_of_events and _covers(theirs, model))):
+        return False
+    if not page_tokens or (is_of_events and "page_tokens" not in identity):
+        return True
+    return identity.get("page_tokens") == str(page_tokens)

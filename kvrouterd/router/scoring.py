@@ -9,6 +9,9 @@ from kvrouterd.router.roster import Member
 from kvrouterd.serving.locality import distance
 from kvrouterd.serving.weights import Weights
 
+# The weights of pages are for this many tokens.
+WEIGHED_TOKENS = 512
+
 
 class Choice(NamedTuple):
     member: Member
@@ -66,8 +69,15 @@ class Scorer:
         self._weights = weights
         self._routed, self._sourced = _Unreported(), _Recent()
 
-    def choose(self, candidates: Collection[Member], held: Mapping[Member, Held], now_s: float) -> Choice:
+    def choose(
+        self,
+        candidates: Collection[Member],
+        held: Mapping[Member, Held],
+        now_s: float,
+        page_tokens: int = WEIGHED_TOKENS,
+    ) -> Choice:
         weights, routed = self._weights, self._routed
+        pages_per_request = weights.load * (WEIGHED_TOKENS / page_tokens)
         routed.advance(now_s)
         self._sourced.advance(now_s)
         # An engine's own pages serve that engine alone.
@@ -83,7 +93,7 @@ class Scorer:
         }
         member = max(
             candidates,
-            key=lambda each: worth[held.get(each, NOTHING)] - weights.load * (each.load + routed[each]),
+            key=lambda each: worth[held.get(each, NOTHING)] - pages_per_request * (each.load + routed[each]),
         )
         routed.add(member)
         own = held.get(member, NOTHING)

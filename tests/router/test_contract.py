@@ -16,8 +16,8 @@ import pytest
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd_client import NodePrefix, RouterClient
 from kvrouterd_client._protocol.generated import common_pb2, router_pb2, router_pb2_grpc
-from kvrouterd_client._protocol.identity import Shard, ShelfSpec
-from kvrouterd_client._protocol.wire import PROTOCOL_VERSION, pack
+from kvrouterd_client._protocol.identity import EVENT_HASH_FIELD, Shard, ShelfSpec
+from kvrouterd_client._protocol.wire import PROTOCOL_VERSION, join_hashes, pack
 from tests.support import Stream, eventually, inventory_stream, new_hashes
 
 HASHES = new_hashes(40)
@@ -46,6 +46,13 @@ class Fleet:
     def match(self):
         return self.client.match(self.model, HASHES)
 
+    def ask(self, **fields):
+        """Match over gRPC, which has fields that RouterClient lacks."""
+        prompt = {"model": self.model, "hashes": join_hashes(HASHES), **fields}
+        with Stream(self.router.listen, router_pb2_grpc.RouterServiceStub, "Match") as stream:
+            stream.send(router_pb2.MatchRequest(queries=[prompt]))
+            return stream.receive().answers[0]
+
     def route(self, **options):
         return self.client.route(self.model, HASHES, **options)
 
@@ -53,6 +60,8 @@ class Fleet:
 class Node:
     def __init__(self, fleet, **fields):
         self.address, self.sequence, self._fleet = fields["address"], 0, fleet
+        self.identity = {"model": fleet.model, "tenant": "", "domain": "target"}
+        self.engines_are_down = False
         self.stream = fleet.cleanup.enter_context(inventory_stream(fleet.router))
         node = router_pb2.Node(**{"incarnation": next(_ports), **fields})
         self.stream.send(router_pb2.InventoryRequest(node=node, protocol_version=PROTOCOL_VERSION))
@@ -60,11 +69,12 @@ class Node:
 
     def report(self, shard=(0, 0, 1), tier=common_pb2.TIER_HOST, load=0, wait=True, more=False, **pages):
         """With `wait`, returns when the router has applied it."""
-        spec = ShelfSpec({"model": self._fleet.model, "tenant": "", "domain": "target"}, Shard(*shard), (1,))
+        spec = ShelfSpec(self.identity, Shard(*shard), (1,))
         self.sequence += 1
         report = router_pb2.InventoryRequest(
             sequence=self.sequence, load=load, more_snapshot=more, namespaces=[{"fields": spec.identity}]
         )
+        report.engines_are_down = self.engines_are_down
         for kind, positions in pages.items():
             keys = pack(spec.router_keys([HASHES[position] for position in positions]))
             report.changes.add(shard=spec.shard.to_message(), tier=tier, **{kind: keys})
@@ -104,6 +114,94 @@ def test_a_page_counts_only_with_all_of_the_nodes_shards(fleet):
     node.report(shard=(0, 1, 2), added=range(5))
     node.report(shard=(1, 0, 1), added=[4])  # A window, which holds only a prefix's end.
     assert fleet.match().nodes[node.address].host_pages == 5
+
+
+def holder(fleet, pages, tier=common_pb2.TIER_HOST, **identity):
+    node = fleet.node()
+    node.identity |= identity
+    node.report(tier=tier, added=range(pages))
+    return node
+
+
+def event_holder(fleet, pages, **identity):
+    """No part of a hash is cut off for an engine of an unknown kind."""
+    return holder(fleet, pages, common_pb2.TIER_ENGINE, **{EVENT_HASH_FIELD: "other"}, **identity)
+
+
+def test_a_name_matches_its_revisions_and_events_need_none(fleet):
+    bare = holder(fleet, 1).address
+    first = holder(fleet, 2, model=f"{fleet.model}@1").address
+    second = holder(fleet, 3, model=f"{fleet.model}@12").address
+    events = event_holder(fleet, 4).address
+    second_events = event_holder(fleet, 5, model=f"{fleet.model}@12").address
+    holder(fleet, 6, model=f"{fleet.model}x@1")
+    holder(fleet, 7, domain="draft")
+    assert set(fleet.match().nodes) == {bare, first, second, events, second_events}
+    assert set(fleet.client.match(f"{fleet.model}@1", HASHES).nodes) == {first, events}
+
+
+@pytest.mark.parametrize(
+    ("served", "asked", "is_chosen"),
+    [("", "@1", True), ("@1", "", True), ("@1", "@12", False), ("x", "", False)],
+)
+def test_an_engine_model_serves_with_or_without_its_revision(fleet, served, asked, is_chosen):
+    node = fleet.node(engine_model=fleet.model + served)
+    assert fleet.client.route(fleet.model + asked, HASHES).node == (node.address if is_chosen else None)
+
+
+def test_page_tokens_limits_the_layouts(fleet):
+    small = holder(fleet, 1, page_tokens="16").address
+    holder(fleet, 2, page_tokens="32")
+    holder(fleet, 3)
+    events = event_holder(fleet, 4).address
+    event_holder(fleet, 5, page_tokens="32")
+    assert len(fleet.match().nodes) == 5
+    assert set(fleet.client.match(fleet.model, HASHES, page_tokens=16).nodes) == {small, events}
+    body = {"model": fleet.model, "hashes": [each.hex() for each in HASHES], "page_tokens": 16}
+    assert set(post(fleet.router, "/v1/match", body)[1]["nodes"]) == {small, events}
+
+
+def test_event_hashes_are_for_events_alone(fleet):
+    stored, events = holder(fleet, 2).address, event_holder(fleet, 4).address
+    others = join_hashes(new_hashes(len(HASHES)))
+    assert [each.nodes for each in fleet.ask(event_hashes=others).prefixes] == [[stored]]
+    answer = fleet.ask(hashes=others, event_hashes=join_hashes(HASHES))
+    assert [(each.nodes, each.engine_pages) for each in answer.prefixes] == [([events], 4)]
+    with pytest.raises(grpc.RpcError, match="as many as its hashes"):
+        fleet.ask(event_hashes=join_hashes(HASHES[1:]))
+
+
+def test_each_engine_of_a_node_has_its_own_prefix(fleet):
+    several, single = fleet.node(), fleet.node()
+    for number, pages in enumerate(([0, 1], [2, 3, 4, 5], [0, 1, 2])):
+        several.report(shard=(number, 0, 1), tier=common_pb2.TIER_ENGINE, added=pages)
+    single.report(tier=common_pb2.TIER_ENGINE, added=[0, 1])
+    found = {(node, each.number, each.pages) for each in fleet.ask().engine_prefixes for node in each.nodes}
+    assert found == {(several.address, 0, 2), (several.address, 2, 3), (single.address, 0, 2)}
+    assert fleet.match().nodes[several.address].engine_pages == 3
+    route = fleet.route()
+    assert (route.node, route.cached_pages) == (several.address, 3)
+
+
+@pytest.mark.parametrize("page_tokens", [0, 128])
+def test_route_weighs_tokens_and_not_pages(fleet, page_tokens):
+    warm, cold = holder(fleet, 40, page_tokens="128"), fleet.node()
+    warm.report(load=4)
+    assert fleet.route(page_tokens=page_tokens).node == warm.address
+    warm.report(load=6)
+    assert fleet.route(page_tokens=page_tokens).node == cold.address
+
+
+def test_a_node_whose_engines_are_down_is_only_a_source(fleet):
+    warm, cold = fleet.node(range(40)), fleet.node()
+    warm.engines_are_down = True
+    warm.report()
+    route = fleet.route()
+    assert (route.node, route.prefix_pages) == (cold.address, 40)
+    assert fleet.route(candidates=[warm.address]).node is None
+    warm.engines_are_down = False
+    warm.report()
+    assert fleet.route().node == warm.address
 
 
 def test_more_than_64_nodes(fleet):
@@ -249,6 +347,8 @@ def test_http_gives_the_same_answers_and_names_bad_input(fleet):
         (body | {"tennant": ""}, "must be an object"),
         (body | {"hashes": [1]}, "hexadecimal"),
         (body | {"hashes": ["00"]}, "8 to 32 bytes"),
+        (body | {"page_tokens": -1}, "page_tokens must be"),
+        (body | {"page_tokens": 2**32}, "page_tokens must be"),
         (body | {"model": 3}, "model must be a string"),
         (body | {"candidates": "x"}, "list of node addresses"),
     ):

@@ -35,7 +35,7 @@ def test_sets_of_nodes_agree_with_each_node_alone(held):
             sharded &= a | b | c | d
         return sharded | held.get((node, Shard(), tier), 0)
 
-    found = [(member.address, pages) for some, pages in holdings_of(roster, [matches]) for member in some]
+    found = [(member.address, pages) for some, pages in holdings_of(roster, [matches])[0] for member in some]
     assert sorted(found) == [
         (member.address, (0, pages_of(node, HOST) | pages_of(node, DISK), pages_of(node, HOST), 0))
         for node, member in enumerate(members)

@@ -36,14 +36,22 @@ class RouterClient:
         self._connect()
         self._preferred = 0
 
-    def match(self, model: str, hashes: Sequence[bytes], *, tenant: str = "") -> Match:
-        request = router_pb2.MatchRequest(queries=[prompt_message(model, hashes, tenant, ())])
+    def match(self, model: str, hashes: Sequence[bytes], *, tenant: str = "", page_tokens: int = 0) -> Match:
+        request = router_pb2.MatchRequest(queries=[prompt_message(model, hashes, tenant, (), page_tokens)])
         return Match.from_message(self._ask("Match", request))
 
     def route(
-        self, model: str, hashes: Sequence[bytes], *, tenant: str = "", candidates: Sequence[str] = ()
+        self,
+        model: str,
+        hashes: Sequence[bytes],
+        *,
+        tenant: str = "",
+        candidates: Sequence[str] = (),
+        page_tokens: int = 0,
     ) -> Route:
-        request = router_pb2.RouteRequest(queries=[prompt_message(model, hashes, tenant, candidates)])
+        request = router_pb2.RouteRequest(
+            queries=[prompt_message(model, hashes, tenant, candidates, page_tokens)]
+        )
         return Route.from_message(self._ask("Route", request))
 
     def close(self) -> None:

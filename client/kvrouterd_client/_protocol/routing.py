@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvrouterd_client._protocol.arguments import text
+from kvrouterd_client._protocol.arguments import integer, text
 from kvrouterd_client._protocol.generated import router_pb2
 from kvrouterd_client._protocol.wire import check_hashes, join_hashes
 
@@ -15,7 +15,7 @@ class NodePrefix:
     """How much of a prompt one node has."""
 
     engine_pages: int
-    """Leading pages in the engine's own cache."""
+    """Leading pages in the engine's own cache. Of several engines, the most."""
     gpu_pages: int
     """Leading pages in the node's GPU pools."""
     host_pages: int
@@ -76,15 +76,18 @@ class Route:
 
 
 def prompt_message(
-    model: str, hashes: Sequence[bytes], tenant: str, candidates: Sequence[str]
+    model: str, hashes: Sequence[bytes], tenant: str, candidates: Sequence[str], page_tokens: int = 0
 ) -> router_pb2.Prompt:
     if not text("model", model):
         raise ValueError("model must not be empty")
     if not isinstance(candidates, list | tuple):
         raise ValueError("candidates must be a list of node addresses")
+    if integer("page_tokens", page_tokens, minimum=0) >= 1 << 32:
+        raise ValueError("page_tokens must be below 2**32")
     return router_pb2.Prompt(
         model=model,
         tenant=text("tenant", tenant),
         hashes=join_hashes(check_hashes(hashes)),
         candidates=[text("a candidate", candidate) for candidate in candidates],
+        page_tokens=int(page_tokens),
     )

@@ -97,10 +97,10 @@ class RouterSettings(DaemonSettings):
     node_expiry_s: float = setting(DURATION, "10s", "Forget a node that is silent this long.", "node-expiry")
     index_url: str = setting(INDEX_URL, "memory", "Or redis://HOST:PORT, for Valkey or Redis.", "index")
     weight_engine: float = setting(
-        WEIGHT, str(Weights.engine), "The worth of a page in the engine's own cache."
+        WEIGHT, str(Weights.engine), "The worth of 512 tokens in the engine's own cache."
     )
-    weight_host: float = setting(WEIGHT, str(Weights.host), "The worth of a page in a node's memory.")
-    weight_disk: float = setting(WEIGHT, str(Weights.disk), "The worth of a page on a node's disk.")
+    weight_host: float = setting(WEIGHT, str(Weights.host), "The worth of 512 tokens in a node's memory.")
+    weight_disk: float = setting(WEIGHT, str(Weights.disk), "The worth of 512 tokens on a node's disk.")
     weight_load: float = setting(
         WEIGHT, str(Weights.load), "The cost of each request that a node is busy with."
     )

@@ -35,7 +35,7 @@ class Node(_message.Message):
     def __init__(self, incarnation: _Optional[int] = ..., address: _Optional[str] = ..., host: _Optional[str] = ..., zone: _Optional[str] = ..., engine_url: _Optional[str] = ..., engine_model: _Optional[str] = ...) -> None: ...
 
 class InventoryRequest(_message.Message):
-    __slots__ = ("sequence", "node", "protocol_version", "changes", "namespaces", "load", "more_snapshot")
+    __slots__ = ("sequence", "node", "protocol_version", "changes", "namespaces", "load", "more_snapshot", "engines_are_down")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class InventoryRequest(_message.Message):
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     MORE_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    ENGINES_ARE_DOWN_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     node: Node
     protocol_version: int
@@ -50,7 +51,8 @@ class InventoryRequest(_message.Message):
     namespaces: _containers.RepeatedCompositeFieldContainer[_common_pb2.Identity]
     load: float
     more_snapshot: bool
-    def __init__(self, sequence: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., protocol_version: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[_common_pb2.Identity, _Mapping]]] = ..., load: _Optional[float] = ..., more_snapshot: bool = ...) -> None: ...
+    engines_are_down: bool
+    def __init__(self, sequence: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., protocol_version: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[_common_pb2.Identity, _Mapping]]] = ..., load: _Optional[float] = ..., more_snapshot: bool = ..., engines_are_down: bool = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("shard", "tier", "added", "removed")
