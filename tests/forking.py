@@ -18,6 +18,7 @@ _context.set_forkserver_preload(
         "kvrouterd.cli.daemons",
         "kvrouterd.node.daemon",
         "kvrouterd.router.daemon",
+        "kvrouterd.gateway.daemon",
         "ucxx",
     ]
 )

@@ -73,6 +73,9 @@ class Plan:
         own_tokens = max(option.engine_tokens, option.node_tokens, option.disk_tokens)
         if not found or option.peer_tokens <= own_tokens or found.prefixes.fleet_pages > _MAX_HINT_PAGES:
             return {}
+        # SGLang's OpenAI routes have no field for a hint.
+        if found.report.recipe.engine != "vllm":
+            return {}
         pages = found.prefixes.fleet_pages
         sources = [
             node for each in found.prefixes.prefixes if each.host_pages == pages for node in each.nodes
@@ -80,12 +83,9 @@ class Plan:
         # With several sources, the node's own choice knows which is near and alive.
         if len(sources) != 1 or sources == [option.engine.node]:
             return {}
-        hint = json.loads(write_hint(sources[0], found.hashes.pages[:pages]))
-        return (
-            {"kv_hints": hint}
-            if found.report.recipe.engine == "sglang"
-            else {"kv_transfer_params": {"kv_hints": hint}}
-        )
+        return {
+            "kv_transfer_params": {"kv_hints": json.loads(write_hint(sources[0], found.hashes.pages[:pages]))}
+        }
 
 
 class Planner:
