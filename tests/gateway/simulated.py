@@ -1,4 +1,4 @@
-"""An engine without a model. It has vLLM's routes, hashes and events, a cache that evicts, and a real client."""
+"""An engine without a model: it has vLLM's routes, hashes and events, a cache, and a real client."""
 
 import asyncio
 import hashlib
