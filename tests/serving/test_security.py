@@ -106,9 +106,10 @@ def test_a_token_guards_every_call_and_can_be_replaced(cluster, connect, tmp_pat
 
     token_file(tmp_path / "fleet", OLD, NEW)
     assert match(router, hashes, **other) == 4
-    token_file(tmp_path / "fleet", NEW)
-    assert [post(f"http://{router.http}", token) for token in (OLD, NEW)] == [401, 200]
-    for broken in ("", "short"):
+    token_file(tmp_path / "fleet", comment := "# the fleet's token, since May", f" # {OLD}", NEW)
+    offered = OLD, comment, f"# {OLD}", NEW
+    assert [post(f"http://{router.http}", token) for token in offered] == [401, 401, 401, 200]
+    for broken in ("", "short", comment):
         token_file(tmp_path / "fleet", broken)
         assert [post(f"http://{router.http}", token) for token in (None, broken, NEW)] == [401, 401, 200]
     assert not any(OLD in daemon.log or NEW in daemon.log for daemon in cluster.daemons)

@@ -117,7 +117,8 @@ class _Reloaded(Generic[Value]):
 
 
 def _parse_tokens(content: bytes) -> list[str]:
-    lines = [line.strip() for line in content.decode("utf-8-sig", "replace").splitlines() if line.strip()]
+    lines = [line.strip() for line in content.decode("utf-8-sig", "replace").splitlines()]
+    lines = [line for line in lines if line and not line.startswith("#")]
     for line in lines or [""]:
         if not (
             _MIN_TOKEN_CHARACTERS <= len(line) <= _MAX_TOKEN_CHARACTERS
