@@ -37,7 +37,7 @@ from kvrouterd.pools.topology import describe_devices
 from kvrouterd.serving.daemon import background_tasks, spawn
 from kvrouterd.serving.servers import grpc_server, http_server
 from kvrouterd.serving.settings.schema import NodeSettings
-from kvrouterd.transport.worker import Pace
+from kvrouterd.transport.pace import Pace
 from kvrouterd_client._protocol.generated import router_pb2
 from kvrouterd_client._protocol.generated.control_pb2_grpc import (
     add_ControlServiceServicer_to_server as add_control_service,

@@ -1,11 +1,19 @@
 """What a link needs of a transport."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
 
 from google.protobuf.message import Message
 
-from kvrouterd.transport.worker import Buffer, Completion
+from kvrouterd_client._protocol.wire import Bytes
+
+Buffer: TypeAlias = Bytes | memoryview
+# Called once the transport has finished with every buffer of a batch, with the first error, if any.
+Completion = Callable[[str | None], None]
+
+
+class TransportError(Exception):
+    """A link cannot be opened, or cannot go on. The message names the cause."""
 
 
 class Endpoint(Protocol):

@@ -10,10 +10,11 @@ from typing import Any
 
 from kvrouterd.errors import StartupError
 from kvrouterd.transport import memlock
+from kvrouterd.transport.pace import Pace
 from kvrouterd.transport.pinned_buffers import PinnedBuffers
 from kvrouterd.transport.rdma import rdma_ports
 from kvrouterd.transport.registered import MessageError, RegisteredMemory
-from kvrouterd.transport.worker import Pace, Worker, is_tcp
+from kvrouterd.transport.worker import Worker, is_tcp
 
 _DEFAULT_ENVIRONMENT = {
     # Otherwise a peer that drops packets would block the event loop in connect().

@@ -4,16 +4,17 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from xxhash import xxh3_64_digest
 
 from kvrouterd.transport import native
+from kvrouterd.transport.interface import Buffer, Completion, TransportError
+from kvrouterd.transport.pace import Pace
 from kvrouterd.transport.registered import MessageError, RegisteredMemory, Request
 from kvrouterd.transport.sockets import cut_sockets
-from kvrouterd_client._protocol.wire import Bytes
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,6 @@ _DRAIN_STEPS = 1024
 _DIGEST_BYTES = 8
 # A retired worker outlasts its links by this long, since a link that is being set up may have its address.
 _RETIREMENT_S = 2.5
-_HURRY_S = 0.5
 # A worker starts no further progress call after this long, so that the node's own engines get their turn.
 _TURN_S = 0.001
 # Every link has a standing receive, and UCXX can only be asked about each in turn. Past this many, they are
@@ -30,41 +30,9 @@ _TURN_S = 0.001
 _FEW_STANDING = 32
 _STANDING_PAUSE_S = 10e-6
 
-Buffer: TypeAlias = Bytes | memoryview
-# Called once UCX has finished with every buffer of a batch, with the first error, if any.
-Completion = Callable[[str | None], None]
-
-
-class TransportError(Exception):
-    pass
-
 
 def is_tcp(transports: str) -> bool:
     return "tcp/" in transports
-
-
-class Pace:
-    """How long the workers may keep the event loop. Short turns cost a bulk transfer over TCP some speed."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._is_hurried = False
-        self._relax()
-
-    def hurry(self) -> None:
-        """Keeps the turns short for a while, because small requests are about."""
-        if not self._is_hurried:
-            self._is_hurried, self.progress_steps = True, 1
-            self.message_bytes = self.tcp_window_bytes = 2 << 20
-            self._loop.call_later(_HURRY_S, self._relax)
-
-    def _relax(self) -> None:
-        self._is_hurried, self.progress_steps = False, 16
-        # Unless one page is larger. A link is known to be alive only by the messages that it completes.
-        self.message_bytes = 4 << 20
-        # Over TCP, one progress call sends all that has been posted, for as long as the peer keeps up.
-        # The links of a worker that are sending share this.
-        self.tcp_window_bytes = 16 << 20
 
 
 @dataclass(eq=False, slots=True)

@@ -16,7 +16,7 @@ from kvrouterd.cli.cluster import free_address
 from kvrouterd.cli.fleet import conclude
 from kvrouterd.cli.main import cli
 from kvrouterd.errors import StartupError
-from kvrouterd.transport.worker import TransportError
+from kvrouterd.transport.interface import TransportError
 from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 from tests.support import (
     MIB,

@@ -12,7 +12,7 @@ from kvrouterd.node.routing import query_stream
 from kvrouterd.node.routing.query_stream import QueryStream
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.streams import StreamError
-from kvrouterd.transport.worker import TransportError
+from kvrouterd.transport.interface import TransportError
 from kvrouterd_client._protocol.generated import router_pb2, router_pb2_grpc
 from kvrouterd_client._protocol.wire import pack
 from tests.support import MIB, Engine, frozen, kill

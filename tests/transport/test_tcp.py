@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import uvloop
 
+from kvrouterd.transport.interface import TransportError
 from kvrouterd.transport.tcp import connections, endpoint
 from kvrouterd.transport.tcp.connections import Listener, dial
 from kvrouterd.transport.tcp.endpoint import TcpEndpoint
 from kvrouterd.transport.tcp.frames import PoolFile
-from kvrouterd.transport.worker import TransportError
 from kvrouterd_client import Credentials
 from kvrouterd_client._protocol.credentials import certificates
 from tests.certificates import issue_certificates

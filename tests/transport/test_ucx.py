@@ -11,7 +11,7 @@ import pytest
 
 from kvrouterd.errors import StartupError
 from kvrouterd.transport import ucx, worker
-from kvrouterd.transport.worker import TransportError
+from kvrouterd.transport.interface import TransportError
 from tests.support import MIB, random_bytes, with_transport
 
 

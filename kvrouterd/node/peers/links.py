@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from kvrouterd.node.peers.reader import LinkToOwner
-from kvrouterd.transport.worker import Pace
+from kvrouterd.transport.pace import Pace
 
 # After a failure, an owner is asked last for this long, and then until it has greeted a link.
 _SUSPICION_S = 10.0

@@ -21,7 +21,7 @@ from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import StreamError, messages, read, until_first_ends
 from kvrouterd.transport.interface import Endpoint, frame, unframe
-from kvrouterd.transport.worker import Pace
+from kvrouterd.transport.pace import Pace
 from kvrouterd_client._protocol.generated import common_pb2, peer_pb2, router_pb2
 from kvrouterd_client._protocol.wire import MAX_REQUEST_PAGES, Integers, split_hashes
 

@@ -5,7 +5,8 @@ import logging
 from collections.abc import Callable
 
 from kvrouterd.serving.streams import StreamError
-from kvrouterd.transport.worker import Endpoint, TransportError, Worker
+from kvrouterd.transport.interface import TransportError
+from kvrouterd.transport.worker import Endpoint, Worker
 from kvrouterd_client._protocol.generated import peer_pb2
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from kvrouterd.node.memory import Shelf
 from kvrouterd.pools.pools import Pools
-from kvrouterd.transport.worker import Pace
+from kvrouterd.transport.pace import Pace
 from kvrouterd_client._protocol.generated import peer_pb2
 from kvrouterd_client._protocol.wire import Bytes, Integers, runs
 

@@ -9,9 +9,9 @@ from kvrouterd.node.peers.transports import TcpOffer, Transports
 from kvrouterd.pools.pools import Pools
 from kvrouterd.serving.servers import tcp_listener
 from kvrouterd.serving.settings.schema import NodeSettings
+from kvrouterd.transport.pace import Pace
 from kvrouterd.transport.tcp.frames import PoolFile
 from kvrouterd.transport.ucx import Transport, load_library
-from kvrouterd.transport.worker import Pace
 from kvrouterd_client._protocol.pool_file import HEADER_BYTES
 
 log = logging.getLogger(__name__)

@@ -12,13 +12,12 @@ from kvrouterd.errors import StartupError
 from kvrouterd.node.peers import protocol
 from kvrouterd.serving import security
 from kvrouterd.serving.streams import StreamError, check_version, read
-from kvrouterd.transport.interface import Endpoint
+from kvrouterd.transport.interface import Endpoint, TransportError
 from kvrouterd.transport.pinned_buffers import PinnedBuffers
 from kvrouterd.transport.tcp.connections import Listener, dial
 from kvrouterd.transport.tcp.endpoint import TcpEndpoint
 from kvrouterd.transport.tcp.frames import PoolFile
 from kvrouterd.transport.ucx import Transport
-from kvrouterd.transport.worker import TransportError
 from kvrouterd_client._protocol.generated import peer_pb2, peer_pb2_grpc
 from kvrouterd_client._protocol.wire import PROTOCOL_VERSION
 

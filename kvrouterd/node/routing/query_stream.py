@@ -22,9 +22,9 @@ from kvrouterd.serving.streams import (
     read,
     until_first_ends,
 )
+from kvrouterd.transport.interface import TransportError
 from kvrouterd.transport.tcp.connections import dial
 from kvrouterd.transport.tcp.endpoint import TcpEndpoint
-from kvrouterd.transport.worker import TransportError
 from kvrouterd_client._protocol.generated import router_pb2
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kvrouterd.transport.worker import Buffer, Completion
+from kvrouterd.transport.interface import Buffer, Completion
 
 
 def through_host(buffers: Sequence[Any], on_done: Completion) -> tuple[Sequence[Buffer], Completion]:

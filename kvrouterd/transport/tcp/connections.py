@@ -10,8 +10,8 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from kvrouterd.transport.interface import TransportError
 from kvrouterd.transport.tcp.endpoint import describe
-from kvrouterd.transport.worker import TransportError
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import ClassVar
 
+from kvrouterd.transport.interface import Buffer, Completion, TransportError
 from kvrouterd.transport.tcp import frames
 from kvrouterd.transport.tcp.bounce import through_host
 from kvrouterd.transport.tcp.frames import FileRun, PoolFile, Segment
-from kvrouterd.transport.worker import Buffer, Completion, TransportError
 
 log = logging.getLogger(__name__)
 

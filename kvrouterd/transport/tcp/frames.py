@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvrouterd.transport.worker import Buffer
+from kvrouterd.transport.interface import Buffer
 from kvrouterd_client._protocol.wire import Bytes
 
 # The number of messages, and whether the sender wants an acknowledgement.
