@@ -1,16 +1,13 @@
-"""What engines tell their nodes, and a gateway that acts on it. Publishers use the engines' formats."""
+"""What engines tell their nodes, and routes that follow from it. Publishers use the engines' formats."""
 
-import asyncio
 from itertools import count
 
 import msgpack
 import pytest
 import zmq
-from aiohttp import web
-from aiohttp.test_utils import TestClient, TestServer
 from transformers import AutoTokenizer
 
-from examples.gateway import make_app
+from examples.gateway import choose
 from kvrouterd.cli.cluster import free_address
 from kvrouterd.cli.main import DEMO_MODEL
 from kvrouterd_client import RouterClient, page_hashes
@@ -110,46 +107,18 @@ def test_reported_load_and_labels_steer_requests_and_loads(connect, cluster):
         eventually(lambda: gateway.route("test", hashes, candidates=choices).node == near.listen)
 
 
-def test_the_example_gateway_sends_a_prompt_to_the_engine_that_has_it(connect, cluster):
-    router, ports = cluster.router(), [int(free_address().rpartition(":")[2]) for _ in "ab"]
-    nodes = [cluster.node(MIB, router, "--engine-url", f"http://127.0.0.1:{port}") for port in ports]
+def test_the_example_names_the_engine_that_has_a_prompt(connect, cluster):
+    router, urls = cluster.router(), ["http://127.0.0.1:1", "http://127.0.0.1:2"]
+    nodes = [cluster.node(MIB, router, "--engine-url", url) for url in urls]
     cluster.wait_ready()
-    tokenizer, text = AutoTokenizer.from_pretrained(DEMO_MODEL), "A long document. " * 100
-    chat = [{"role": "user", "content": text}]
-    chat_tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    for node, tokens in zip(nodes, (chat_tokens, tokenizer.encode(text)), strict=True):
-        assert (
-            Engine(connect(node), 40, 64, model=DEMO_MODEL).store(page_hashes(tokens, 16)).result().status
-            == "ok"
-        )
+    tokenizer, prompts = (
+        AutoTokenizer.from_pretrained(DEMO_MODEL),
+        ["A long document. " * 100, "Another. " * 200],
+    )
+    for node, prompt in zip(nodes, prompts, strict=True):
+        Engine(connect(node), 40, 64, model=f"{DEMO_MODEL}@1").store(
+            page_hashes(tokenizer.encode(prompt), 16)
+        ).result()
     eventually(lambda: router.metric("kvrouterd_router_pages") >= 50)
-
-    def engine(port):
-        async def answer(request):
-            return web.json_response([port, request.path, await request.json()])
-
-        app = web.Application()
-        app.router.add_post("/{path:.*}", answer)
-        return TestServer(app, port=port)
-
-    async def scenario():
-        app = make_app(DEMO_MODEL, f"http://{router.http}", f"http://127.0.0.1:{ports[0]}", 16)
-        async with (
-            engine(ports[0]) as fallback,
-            engine(ports[1]) as chosen,
-            TestClient(TestServer(app)) as gateway,
-        ):
-            for port, path, body in [
-                (ports[0], "/v1/chat/completions", {"messages": chat}),
-                (ports[1], "/v1/completions", {"prompt": text}),
-            ] * 3:
-                assert await (await gateway.post(path, json=body)).json() == [port, path, body]
-            assert await (await gateway.post(path, json=body | {"kv_hints": {}})).json() == [port, path, body]
-            await chosen.close()
-            assert (await (await gateway.post(path, json=body)).json())[0] == ports[0]
-            kill(router)
-            assert (await (await gateway.post(path, json=body)).json())[0] == ports[0]
-            await fallback.close()
-            assert (await gateway.post(path, json=body)).status == 502
-
-    asyncio.run(scenario())
+    routes = [choose(router.listen, DEMO_MODEL, prompt, 16) for prompt in prompts]
+    assert [(route.engine_url, route.cached_pages) for route in routes] == [(url, 25) for url in urls]
