@@ -30,14 +30,14 @@ from kvrouterd.node.routing.event_sources import EventSources
 from kvrouterd.node.routing.inventory import Inventory
 from kvrouterd.node.routing.journal import Journals
 from kvrouterd.node.routing.locator import Locator
-from kvrouterd.node.routing.routers import Routers
 from kvrouterd.node.status import StatusService
 from kvrouterd.pools.pools import open_pools
 from kvrouterd.pools.topology import describe_devices
 from kvrouterd.serving.daemon import background_tasks, spawn
+from kvrouterd.serving.routers import Routers
 from kvrouterd.serving.servers import grpc_server, http_server
 from kvrouterd.serving.settings.schema import NodeSettings
-from kvrouterd.transport.worker import Pace
+from kvrouterd.transport.pace import Pace
 from kvrouterd_client._protocol.generated import router_pb2
 from kvrouterd_client._protocol.generated.control_pb2_grpc import (
     add_ControlServiceServicer_to_server as add_control_service,
