@@ -21,7 +21,7 @@ case ${1:-} in
     # Python itself never frees all its memory, so the leak check is off.
     LD_PRELOAD="$(${CC:-cc} -print-file-name=libasan.so) $(${CC:-cc} -print-file-name=libstdc++.so)" \
       ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc KERNEL_EXAMPLES=${KERNEL_EXAMPLES:-2000} \
-      .venv/bin/python "${tests[@]}" --capture=no
+      .venv/bin/python "${tests[@]}" tests/kernels/test_router_steps.py --capture=no
     ;;
   aarch64)
     need qemu-aarch64 qemu-user

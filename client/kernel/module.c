@@ -1,21 +1,14 @@
 // The Python module around copy.c. It checks every bound, so that no argument can lead outside an array.
 // _kernel.pyi describes its functions.
-#include "requests.h"  // It includes Python.h, which must come first.
+#include "arrays.h"  // It includes Python.h, which must come first.
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "copy.h"
-
-// What numpy's `__array_struct__` points to. The buffer protocol is not in Python 3.10's stable ABI.
-typedef struct {
-  int two, axis_count;
-  char kind;
-  int item_bytes, flags;
-  Py_intptr_t *shape, *strides;
-  uint8_t *data;
-} Array;
-enum { CONTIGUOUS = 0x1, ALIGNED = 0x100, NOT_SWAPPED = 0x200, WRITABLE = 0x400 };
+#include "matches.h"
+#include "requests.h"
+#include "table.h"
 
 typedef struct {
   int64_t band_count, part_count, slot_count;
@@ -35,34 +28,6 @@ static struct {
   Absorb *absorb;
 } instruction_sets[3];
 static int instruction_set_count;
-
-static bool refuse(const char *cause) {
-  PyErr_SetString(PyExc_ValueError, cause);
-  return false;
-}
-
-// The result is valid for as long as `owners`, a list, lives.
-static const Array *array_of(PyObject *object, PyObject *owners) {
-  PyObject *capsule = PyObject_GetAttrString(object, "__array_struct__");
-  if (!capsule) return NULL;
-  const Array *array = PyList_Append(owners, capsule) ? NULL : PyCapsule_GetPointer(capsule, NULL);
-  Py_DECREF(capsule);
-  return array;
-}
-
-static const Array *vector_of(PyObject *object, PyObject *owners, const char *name, const char *type,
-                              bool is_written) {
-  const Array *array = array_of(object, owners);
-  if (!array) return NULL;
-  const int flags = CONTIGUOUS | ALIGNED | NOT_SWAPPED | (is_written ? WRITABLE : 0);
-  if (array->axis_count != 1 || array->kind != type[0] || array->item_bytes != type[1] - '0' ||
-      (array->flags & flags) != flags) {
-    PyErr_Format(PyExc_ValueError, "%s must be a flat, contiguous%s array of %s", name,
-                 is_written ? ", writable" : "", type);
-    return NULL;
-  }
-  return array;
-}
 
 static void free_layout(Layout *layout) {
   for (int64_t part = 0; part < layout->part_count; part++) free(layout->parts[part].axes);
@@ -260,6 +225,12 @@ static PyMethodDef functions[] = {
     {"are_plain_hashes", are_plain_hashes, METH_O, NULL},
     {"pack_plain_slots", pack_plain_slots, METH_VARARGS, NULL},
     {"router_keys", router_keys, METH_VARARGS, NULL},
+    {"find_keys", find_keys, METH_VARARGS, NULL},
+    {"put_keys", put_keys, METH_VARARGS, NULL},
+    {"holders_of_runs", holders_of_runs, METH_VARARGS, NULL},
+    {"merge_rows", merge_rows, METH_VARARGS, NULL},
+    {"count_pages", count_pages, METH_VARARGS, NULL},
+    {"node_entries", node_entries, METH_VARARGS, NULL},
     {0},
 };
 

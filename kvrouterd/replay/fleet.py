@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 
 from kvrouterd.replay.trace import Request
-from kvrouterd.router.index import Index, by_holder, leading_ones
+from kvrouterd.router.index import Index
+from kvrouterd.router.matches import by_holder, leading_ones
 from kvrouterd.router.roster import Member
 from kvrouterd.router.scoring import Scorer
 from kvrouterd.serving.weights import Weights
@@ -84,9 +85,7 @@ class Fleet:
 
     def serve(self, request: Request) -> None:
         hashes, nodes = request.hashes, self._nodes
-        matches = (
-            by_holder(self._index.match(_SPEC.router_keys(hashes), [len(hashes)])[0]) if self._index else {}
-        )
+        matches = self._match(hashes)
         number = self._served % len(nodes)
         if self._scorer:
             held = {nodes[holder].member: (0, pages, pages, 0) for holder, pages in matches.items()}
@@ -119,6 +118,13 @@ class Fleet:
         self.tally.pages += len(hashes)
         self.tally.local_pages += prefix - len(fetched)
         self.tally.remote_pages += len(fetched)
+
+    def _match(self, hashes: list[bytes]) -> dict[int, int]:
+        """Each node's pages, as bits. Of equally good owners, the one whose pages start first is read."""
+        if not self._index:
+            return {}
+        matches = by_holder(self._index.match(_SPEC.router_keys(hashes), [len(hashes)])[0])
+        return dict(sorted(matches.items(), key=lambda each: each[1] & -each[1]))
 
     def _read_from_owners(self, hashes: list[bytes], wanted: Integers, matches: dict[int, int]) -> None:
         while len(wanted):

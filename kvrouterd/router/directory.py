@@ -6,7 +6,8 @@ import secrets
 from collections.abc import Iterable
 from typing import Protocol
 
-from kvrouterd.router.index import Index, Matches
+from kvrouterd.router.index import Index
+from kvrouterd.router.matches import Matches
 from kvrouterd.router.roster import Member, Roster, StaleInventoryError
 from kvrouterd.serving.daemon import spawn
 from kvrouterd_client._protocol.generated import router_pb2

@@ -1,22 +1,20 @@
 """Router keys, and who holds each. No I/O and no clock."""
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
 import numpy as np
 
+from kvrouterd.router.matches import Matches, matches_of
 from kvrouterd.router.table import Table, Values
 from kvrouterd_client._protocol.wire import Digests
 
-# A query's pages by who holds them: bit i is set if exactly those holders have page i. No set is empty.
-Matches = dict[frozenset[int], int]
 # Keys, and the holder bits that they gain and lose.
 _Change = tuple[Digests, int, int]
 
 _BATCH_KEYS = 2048
 # Changes of the same keys take a round each.
 _BATCH_CHANGES = 32
-_SWEEP_SETS = 2048
+_SWEEP_SETS = 512
 _SWEEP_BUCKETS = 512
 _ONE = np.uint64(1)
 
@@ -32,9 +30,10 @@ class Index:
     def __init__(self) -> None:
         self._pages = 0
         self._table = Table()
-        # By set number: its holders as bits, and how many keys name it. Set 0 is that of absent keys.
-        self._holder_bits, self._key_counts = [0], [0]
-        self._set_by_bits: dict[int, int] = {0: 0}
+        # By set number: its holders, as the bytes of a number with their bits. Set 0 is that of absent keys.
+        self._sets = [b""]
+        self._key_counts = [0]
+        self._set_numbers = {b"": 0}
         self._unused_sets: list[int] = []
         # A dropped holder stops being live at once, and its number is taken until it has been swept.
         self._live_bits = self._taken_bits = 0
@@ -66,17 +65,16 @@ class Index:
     def match(self, keys: Digests, lengths: Iterable[int]) -> list[Matches]:
         """Answers the queries of those lengths that `keys` is made of."""
         self._flush()
-        answers = []
-        for stretches in _stretches(self._table.find(np.maximum(keys, _ONE))[0], lengths):
-            matches: Matches = {}
-            for number, start, end in stretches:
-                if holders := _holders(self._holder_bits[number] & self._live_bits):
-                    matches[holders] = matches.get(holders, 0) | ((1 << end) - (1 << start))
-            answers.append(matches)
+        numbers = self._table.find(np.maximum(keys, _ONE))[0]
+        live = _packed(self._live_bits)
+        answers, start = [], 0
+        for length in lengths:
+            answers.append(matches_of(numbers[start : start + length], self._sets, live))
+            start += length
         return answers
 
     def sweep(self) -> bool:
-        """Spends a few milliseconds on freeing what dropped holders held. Returns whether work is left."""
+        """Spends about a millisecond on freeing what dropped holders held. Returns whether work is left."""
         self._flush()
         if self._sweep is None and self._taken_bits != self._live_bits:
             self._sweep = self._sweep_steps(self._taken_bits & ~self._live_bits)
@@ -118,43 +116,43 @@ class Index:
         sets, repeats = [], []
         for (_, added_bits, removed_bits), stretches in zip(changes, _stretches(old, lengths), strict=False):
             for old_set, start, end in stretches:
-                bits = (self._holder_bits[old_set] | added_bits) & ~removed_bits & self._live_bits
-                sets.append(new_set := self._set_of(bits))
+                bits = (_bits(self._sets[old_set]) | added_bits) & ~removed_bits & self._live_bits
+                sets.append(new_set := self._number_of(_packed(bits)))
                 repeats.append(end - start)
                 self._count(new_set, end - start)
                 self._count(old_set, start - end)
         self._table.put(keys, old, places, np.array(sets, np.uint32).repeat(repeats))
 
-    def _set_of(self, bits: int) -> int:
-        if bits not in self._set_by_bits:
+    def _number_of(self, holders: bytes) -> int:
+        if (number := self._set_numbers.get(holders)) is None:
             if not self._unused_sets:
-                self._unused_sets.append(len(self._holder_bits))
-                self._holder_bits.append(0)
+                self._unused_sets.append(len(self._sets))
+                self._sets.append(b"")
                 self._key_counts.append(0)
-            self._set_by_bits[bits] = self._unused_sets.pop()
-            self._holder_bits[self._set_by_bits[bits]] = bits
-        return self._set_by_bits[bits]
+            number = self._set_numbers[holders] = self._unused_sets.pop()
+            self._sets[number] = holders
+        return number
 
     def _count(self, number: int, keys: int) -> None:
         if number:
             self._key_counts[number] += keys
-            self._pages += keys if self._holder_bits[number] else 0
+            self._pages += keys if self._sets[number] else 0
             if not self._key_counts[number]:
-                self._rename(number, 0)
+                self._rename(number, b"")
                 self._unused_sets.append(number)
 
-    def _rename(self, number: int, bits: int) -> None:
+    def _rename(self, number: int, holders: bytes) -> None:
         """Two sets may come to have the same holders. Only one of them is handed out again."""
-        if self._set_by_bits.get(self._holder_bits[number]) == number:
-            del self._set_by_bits[self._holder_bits[number]]
-        self._holder_bits[number] = bits
-        self._set_by_bits.setdefault(bits, number)
+        if self._set_numbers.get(self._sets[number]) == number:
+            del self._set_numbers[self._sets[number]]
+        self._sets[number] = holders
+        self._set_numbers.setdefault(holders, number)
 
     def _sweep_steps(self, dead_bits: int) -> Iterator[None]:
         emptied = []
-        for number, bits in enumerate(self._holder_bits):
+        for number, bits in enumerate(map(_bits, self._sets)):
             if bits & dead_bits:
-                self._rename(number, bits & ~dead_bits)
+                self._rename(number, _packed(bits & ~dead_bits))
                 if not bits & ~dead_bits:
                     self._pages -= self._key_counts[number]
                     emptied.append(number)
@@ -162,7 +160,7 @@ class Index:
                 yield
         self._taken_bits &= ~dead_bits
         # Set numbers are reused meanwhile, but writing a live key back unchanged does no harm.
-        is_emptied = np.zeros(len(self._holder_bits) + 1, np.bool_)
+        is_emptied = np.zeros(len(self._sets) + 1, np.bool_)
         is_emptied[emptied] = True
         bucket = 0
         while emptied and bucket < self._table.buckets:
@@ -188,39 +186,9 @@ def _stretches(sets: Values, lengths: Iterable[int]) -> Iterator[list[tuple[int,
         yield found
 
 
-def by_holder(matches: Matches) -> dict[int, int]:
-    """Each holder's pages."""
-    found: dict[int, int] = {}
-    for holders, pages in matches.items():
-        if found:
-            for holder in holders:
-                found[holder] = found.get(holder, 0) | pages
-        else:
-            found = dict.fromkeys(holders, pages)
-    return found
+def _bits(holders: bytes) -> int:
+    return int.from_bytes(holders, "little")
 
 
-@lru_cache(maxsize=64)
-def _holders(bits: int) -> frozenset[int]:
-    return frozenset(set_bits(bits))
-
-
-def set_bits(bits: int) -> list[int]:
-    """Ascending."""
-    if bits.bit_count() > 16:
-        packed = np.frombuffer(bits.to_bytes(-(-bits.bit_length() // 8), "little"), np.uint8)
-        return list(np.unpackbits(packed, bitorder="little").nonzero()[0].tolist())
-    found = []
-    while bits:
-        found.append(bits.bit_length() - 1)
-        bits ^= 1 << found[-1]
-    return found[::-1]
-
-
-def leading_ones(bits: int) -> int:
-    return (~bits & (bits + 1)).bit_length() - 1
-
-
-def page_runs(pages: int) -> list[int]:
-    """The start and the end of each run of set bits, in turn."""
-    return set_bits(pages ^ (pages << 1))
+def _packed(bits: int) -> bytes:
+    return bits.to_bytes((bits.bit_length() + 7) // 8, "little")

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kvrouterd.router.directory import Directory
-from kvrouterd.router.holdings import Held, Holdings, holdings_of
-from kvrouterd.router.index import Matches, by_holder, leading_ones, page_runs, set_bits
-from kvrouterd.router.roster import Holder, Member, Roster
+from kvrouterd.router.holdings import by_member, holdings_of
+from kvrouterd.router.matches import Matches, page_runs, set_bits
+from kvrouterd.router.prefixes import prefixes_of
+from kvrouterd.router.roster import Holder, Roster
 from kvrouterd.router.scoring import WEIGHED_TOKENS, Choice, Scorer
 from kvrouterd.serving.hints import write_hint
 from kvrouterd.serving.weights import Weights
@@ -32,7 +33,6 @@ from kvrouterd_client._protocol.wire import (
 
 _ENGINE = common_pb2.TIER_ENGINE
 _KIND_OF_PROMPT = attrgetter("model", "tenant", "page_tokens", "hashes.hash_bytes", "event_hashes.hash_bytes")
-_IN_PREFIX = attrgetter("in_prefix")
 
 
 class _Found(NamedTuple):
@@ -63,7 +63,7 @@ class Queries:
     async def match(self, prompts: Sequence[router_pb2.Prompt]) -> list[router_pb2.Prefixes]:
         roster = await self._directory.roster()
         return [
-            _prefixes(*holdings_of(roster, (each.matches for each in found)))
+            prefixes_of(roster, holdings_of(roster, [each.matches for each in found]))
             for found in await self._find(roster, prompts)
         ]
 
@@ -77,7 +77,7 @@ class Queries:
             if EVENT_HASH_FIELD not in identity:
                 keys = router_keys(padded(query.probes[:2]), namespace)
                 (found,) = await self._directory.match(keys, [len(keys)])
-                if any(map(roster.cohorts, found)):
+                if not roster.holders.keys().isdisjoint(found.holders.tolist()):
                     return identity
         return None
 
@@ -91,9 +91,7 @@ class Queries:
         candidates = [member for member in candidates if not member.engines_are_down]
         if not candidates:
             return router_pb2.Decision()
-        held: dict[Member, Held] = {}
-        for members, pages in holdings_of(roster, (each.matches for each in found))[0]:
-            held |= dict.fromkeys(members, pages)
+        held = by_member(roster, holdings_of(roster, [each.matches for each in found]))
         choice = self._scorer.choose(
             candidates, held, time.monotonic(), prompt.page_tokens or _page_tokens(found)
         )
@@ -140,7 +138,7 @@ def _stacked(joined: list[bytes], hash_bytes: int) -> tuple[Bytes, list[int]]:
 
 def _page_tokens(found: list[_Found]) -> int:
     """The page size of a prompt that names none: that of a namespace with its pages, or else of any."""
-    for identity, _ in sorted(found, key=lambda each: not each.matches):
+    for identity, _ in sorted(found, key=lambda each: not len(each.matches.holders)):
         given = identity.get("page_tokens", "")
         if given.isdecimal() and len(given) < 10 and int(given):
             return int(given)
@@ -149,32 +147,12 @@ def _page_tokens(found: list[_Found]) -> int:
 
 def _located(roster: Roster, matches: Matches) -> router_pb2.Holdings:
     parts, holders = [], roster.holders
-    for number, pages in by_holder(matches).items():
+    for number, runs in zip(matches.holders.tolist(), page_runs(matches.rows, matches.cuts), strict=True):
         if (holder := holders.get(number)) and holder.tier != _ENGINE:
-            if holder.last_located[0] != pages:
-                holder.last_located = pages, _holding_bytes(holder, pages)
+            if holder.last_located[0] != runs:
+                holder.last_located = runs, _holding_bytes(holder, runs)
             parts.append(holder.last_located[1])
     return router_pb2.Holdings.FromString(b"".join(parts))
-
-
-def _prefixes(holdings: Holdings, engines: dict[int, Holdings]) -> router_pb2.Prefixes:
-    answer, fetchable = router_pb2.Prefixes(), 0
-    for members, (engine, pools, memory, gpu) in holdings:
-        fetchable |= pools
-        prefix = answer.prefixes.add()
-        prefix.MergeFromString(b"".join(map(_IN_PREFIX, members)))
-        prefix.host_pages, prefix.disk_pages = leading_ones(memory), leading_ones(pools)
-        prefix.held_pages = (engine | pools).bit_count()
-        if engine or gpu:
-            prefix.engine_pages, prefix.gpu_pages = leading_ones(engine), leading_ones(gpu)
-    for number, entries in engines.items():
-        for members, held in entries:
-            if pages := leading_ones(held[0]):
-                answer.engine_prefixes.add(
-                    nodes=[each.address for each in members], number=number, pages=pages
-                )
-    answer.fleet_pages = leading_ones(fetchable)
-    return answer
 
 
 def _check_names(model: str, tenant: str) -> None:
@@ -184,11 +162,11 @@ def _check_names(model: str, tenant: str) -> None:
         raise ValueError(f"model and tenant together exceed {MAX_IDENTITY_BYTES} characters")
 
 
-def _holding_bytes(holder: Holder, pages: int) -> bytes:
+def _holding_bytes(holder: Holder, runs: tuple[int, ...]) -> bytes:
     """A Holdings message of one entry. Joined, such messages read as one."""
     message = router_pb2.Holdings()
     message.holdings.add(
-        node=holder.member.node, shard=holder.shard.to_message(), tier=holder.tier, runs=page_runs(pages)
+        node=holder.member.node, shard=holder.shard.to_message(), tier=holder.tier, runs=runs
     )
     return message.SerializeToString()
 

@@ -15,7 +15,7 @@ import struct
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,12 @@ from redis.exceptions import RedisClusterException, RedisError
 
 from kvrouterd.errors import StartupError
 from kvrouterd.router.directory import DirectoryUnavailableError, note_report
-from kvrouterd.router.index import Matches
+from kvrouterd.router.matches import Matches, pack_rows
 from kvrouterd.router.roster import Member, Roster, StaleInventoryError
 from kvrouterd.serving.daemon import spawn
 from kvrouterd_client._protocol.generated import router_pb2
 from kvrouterd_client._protocol.identity import Shard, digest
-from kvrouterd_client._protocol.wire import Digests, pack, unpack_digests
+from kvrouterd_client._protocol.wire import Digests, pack, unpack_digests, unpack_integers
 
 log = logging.getLogger(__name__)
 
@@ -337,14 +337,11 @@ def _translated_errors() -> Iterator[None]:
 
 
 def _matches(holders_by_page: Iterator[bytes]) -> Matches:
-    matches: Matches = {}
-    start = 0
-    for packed, run in groupby(holders_by_page):
-        end = start + len(list(run))
-        if holders := frozenset(unpack_digests(packed).tolist()):
-            matches[holders] = matches.get(holders, 0) | ((1 << end) - (1 << start))
-        start = end
-    return matches
+    runs = [(packed, len(list(run))) for packed, run in groupby(holders_by_page)]
+    holders, places = np.unique(unpack_integers(b"".join(packed for packed, _ in runs)), return_inverse=True)
+    flags = np.zeros((len(holders), len(runs)), np.bool_)
+    flags[places, np.arange(len(runs)).repeat([len(packed) // 8 for packed, _ in runs])] = True
+    return Matches(holders, np.array([0, *accumulate(pages for _, pages in runs)]), pack_rows(flags))
 
 
 def _partition_key(partition: int) -> str:

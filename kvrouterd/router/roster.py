@@ -1,23 +1,18 @@
 """The nodes that are reporting, and what their holders stand for. No I/O and no clock."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import count, groupby
-from operator import attrgetter
-from typing import NamedTuple
+from itertools import count
 
+from kvrouterd.router.holder_table import LAYERS, HolderTable
 from kvrouterd.serving.address import Address
-from kvrouterd_client._protocol.generated import common_pb2, router_pb2
+from kvrouterd_client._protocol.generated import router_pb2
 from kvrouterd_client._protocol.identity import EVENT_HASH_FIELD, Shard, check_identity, digest, family_of
 from kvrouterd_client._protocol.wire import MAX_NODE_SHARDS
 
-_TIERS = {common_pb2.TIER_HOST, common_pb2.TIER_ENGINE, common_pb2.TIER_GPU, common_pb2.TIER_DISK}
-MAX_HOLDERS_PER_NODE = len(_TIERS) * MAX_NODE_SHARDS
+MAX_HOLDERS_PER_NODE = len(LAYERS) * MAX_NODE_SHARDS
 _MAX_NODE_BYTES = 4096
 _REMEMBERED_NAMESPACES = 256
-# Some 20 MB of remembered cohorts, at about 100 bytes a holder.
-_MAX_COHORT_HOLDERS, _COHORT_OVERHEAD = 200_000, 8
-_PART, _MEMBER = attrgetter("part"), attrgetter("member")
 
 
 class StaleInventoryError(Exception):
@@ -46,12 +41,10 @@ class Member:
         # Copied, since a submessage keeps its whole request in memory.
         self.node = router_pb2.Node.FromString(self.node.SerializeToString())
         self.address: str = self.node.address
-        # A Prefix message that names only this node. Joined, such messages read as one.
-        self.in_prefix = router_pb2.Prefix(nodes=[self.address]).SerializeToString()
 
     def kind_of(self, change: router_pb2.Change) -> tuple[Shard, int]:
         kind = Shard.from_message(change.shard), change.tier
-        if change.tier not in _TIERS:
+        if change.tier not in LAYERS:
             raise ValueError(f"tier {change.tier} is not known to this router")
         if kind not in self.holders and len(self.holders) >= MAX_HOLDERS_PER_NODE:
             raise ValueError(f"a node may report at most {MAX_HOLDERS_PER_NODE} pairs of shard and tier")
@@ -63,24 +56,8 @@ class Holder:
     member: Member
     shard: Shard
     tier: int
-    # Its kind, and then its rank: stored, since queries sort thousands of holders by it.
-    part: tuple[int, int, int, int]
-    # The pages of its last answer to Locate, and that answer. Most queries find only a shared first page.
-    last_located: tuple[int, bytes] = (0, b"")
-
-
-# A tier, a group, and the number of shards that the group is stored in.
-Kind = tuple[int, int, int]
-
-
-class Cohort(NamedTuple):
-    """Nodes that have the same shards of a page."""
-
-    members: Set[Member]
-    kind: Kind
-    rank_bits: int
-    # Whether every shard is on some node.
-    is_whole: bool
+    # The runs of its last answer to Locate, and that answer. Most queries find only a shared first page.
+    last_located: tuple[tuple[int, ...], bytes] = ((), b"")
 
 
 class Roster:
@@ -90,8 +67,13 @@ class Roster:
         # The members that named each namespace, and the namespaces by tenant and model name, and by family.
         self._namers: dict[bytes, set[Member]] = {}
         self._namespaces: dict[object, dict[bytes, dict[str, str]]] = {}
-        self._cohorts: dict[frozenset[int], list[Cohort]] = {}
-        self._cohort_holders = 0
+        self.holder_table = HolderTable()
+        # A member with holders has a slot, which is its place in a query's arrays. Free slots have None.
+        self.slots: list[Member | None] = []
+        # By slot: a Prefix message that names only that node. Joined, such messages read as one.
+        self.names: list[bytes] = []
+        self._slot_by_member: dict[Member, int] = {}
+        self._free_slots: list[int] = []
 
     def __contains__(self, member: Member) -> bool:
         return self.members.get(member.address) is member
@@ -104,8 +86,13 @@ class Roster:
     def add_holder(self, member: Member, kind: tuple[Shard, int], holder: int) -> None:
         member.holders[kind] = holder
         shard, tier = kind
-        self.holders[holder] = Holder(member, shard, tier, (tier, shard.group, shard.ranks, shard.rank))
-        self._forget_cohorts()
+        self.holders[holder] = Holder(member, shard, tier)
+        if member not in self._slot_by_member:
+            self._seat(member)
+        self.holder_table.add(holder, self._slot_by_member[member], shard, tier)
+
+    def members_in(self, slots: Iterable[int]) -> list[Member]:
+        return list(filter(None, map(self.slots.__getitem__, slots)))
 
     def add_namespace(self, member: Member, identity: dict[str, str]) -> None:
         check_identity(identity)
@@ -129,41 +116,23 @@ class Roster:
 
     def remove(self, member: Member) -> None:
         del self.members[member.address]
-        self._forget_cohorts()
         for holder in member.holders.values():
             del self.holders[holder]
+            self.holder_table.remove(holder)
+        if (slot := self._slot_by_member.pop(member, None)) is not None:
+            self.slots[slot] = None
+            self._free_slots.append(slot)
         for namespace in list(member.namespaces):
             self._forget(member, namespace)
 
-    def cohorts(self, holders: frozenset[int]) -> list[Cohort]:
-        """Sorts the holders of a page by what they have of it."""
-        if (found := self._cohorts.get(holders)) is None:
-            self._cohort_holders += len(holders) + _COHORT_OVERHEAD
-            if self._cohort_holders > _MAX_COHORT_HOLDERS:
-                self._forget_cohorts()
-            found = self._cohorts[holders] = list(self._find_cohorts(holders))
-        return found
-
-    def _find_cohorts(self, holders: frozenset[int]) -> Iterator[Cohort]:
-        """No line runs once for each holder, since there may be thousands."""
-        known = sorted(filter(None, map(self.holders.get, holders)), key=_PART)
-        parts = [(part, set(map(_MEMBER, run))) for part, run in groupby(known, _PART)]
-        for kind, of_kind in groupby(parts, lambda each: each[0][:3]):
-            by_rank_bits, all_bits = dict[int, set[Member]](), 0
-            for (*_, rank), members in of_kind:
-                all_bits |= 1 << rank
-                for bits, others in list(by_rank_bits.items()):
-                    if both := others & members:
-                        by_rank_bits[bits | 1 << rank] = both
-                        members -= both
-                        others -= both
-                by_rank_bits[1 << rank] = members
-                by_rank_bits = {bits: each for bits, each in by_rank_bits.items() if each}
-            for bits, members in by_rank_bits.items():
-                yield Cohort(members, kind, bits, all_bits.bit_count() == kind[2])
-
-    def _forget_cohorts(self) -> None:
-        self._cohorts, self._cohort_holders = {}, 0
+    def _seat(self, member: Member) -> None:
+        if not self._free_slots:
+            self._free_slots.append(len(self.slots))
+            self.slots.append(None)
+            self.names.append(b"")
+        slot = self._slot_by_member[member] = self._free_slots.pop()
+        self.slots[slot] = member
+        self.names[slot] = router_pb2.Prefix(nodes=[member.address]).SerializeToString()
 
     def _forget(self, member: Member, namespace: bytes) -> None:
         identity = member.namespaces.pop(namespace)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from kvrouterd.router.holdings import NOTHING, Held
-from kvrouterd.router.index import leading_ones
+from kvrouterd.router.matches import leading_ones
 from kvrouterd.router.roster import Member
 from kvrouterd.serving.locality import distance
 from kvrouterd.serving.weights import Weights

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrouterd_client._protocol import kernel
 from kvrouterd_client._protocol.wire import Digests, Integers
 
 Values = NDArray[np.uint32]
@@ -31,6 +32,7 @@ class Table:
 
     The arrays are reserved at their largest and touched only as they fill, so the table doubles in place:
     each insert splits a few buckets (linear hashing). Keys that find their bucket full spill to dicts.
+    Buckets are read and written by the native extension where it was built, and otherwise by numpy.
     """
 
     def __init__(self) -> None:
@@ -42,6 +44,7 @@ class Table:
         self._values = _reserve(self._max_buckets, _SLOTS, np.uint32)
         self._has_spill = _reserve(self._max_buckets, 1, np.bool_)
         self._key_rows, self._value_rows = self._keys.reshape(-1, _SLOTS), self._values.reshape(-1, _SLOTS)
+        self._arrays = (self._keys, self._values, self._has_spill)
         # By bucket, then key. In many parts, because a large dict stalls when it grows.
         self._spills: list[dict[int, dict[int, int]]] = [{} for _ in range(_FIRST_BUCKETS)]
         # Buckets below `_split` have been divided between themselves and `_round` further on.
@@ -53,37 +56,22 @@ class Table:
 
     def find(self, keys: Digests) -> tuple[Values, Integers]:
         """Returns each key's value, and its place for a `put` that follows at once."""
-        buckets = self._buckets_of(keys)
-        # A word for each key, with a 1 in the byte of the slot that has it.
-        hits = (self._key_rows.take(buckets, 0).ravel() == keys.repeat(_SLOTS)).view(np.int64)
-        if np.count_nonzero(hits):
-            places = (buckets << 3) | (hits * _SLOT_NUMBERS >> 56)
-            values, missed = self._values.take(places), (hits == 0).nonzero()[0]
-            if not len(missed):
-                return values, places
-            values[missed], places[missed] = 0, _NO_PLACE
-            spilled = missed[self._has_spill.take(buckets.take(missed))]
+        if kernel.INSTRUCTION_SETS:
+            values, places = np.empty(len(keys), np.uint32), np.empty(len(keys), np.int64)
+            spilled = kernel.extension.find_keys(self._arrays, self._round, self._split, keys, values, places)
         else:
-            values, places = np.zeros(len(keys), np.uint32), hits + _NO_PLACE
-            spilled = self._has_spill.take(buckets).nonzero()[0]
-        if len(spilled):
-            spills = self._spills
-            pairs = zip(buckets.take(spilled).tolist(), keys.take(spilled).tolist(), strict=True)
-            values[spilled] = [spills[bucket % _FIRST_BUCKETS][bucket].get(key, 0) for bucket, key in pairs]
+            values, places, spilled = self._find_with_numpy(keys)
+        for position in spilled:
+            key = keys.item(position)
+            bucket = self._bucket_of(key)
+            if value := self._spills[bucket % _FIRST_BUCKETS][bucket].get(key):
+                values[position] = value
         return values, places
 
     def put(self, keys: Digests, old: Values, places: Integers, new: Values) -> None:
         """Takes what `find` returned. A new value of 0 deletes."""
-        if len(present := old.nonzero()[0]):
-            spilled = places.take(present) == _NO_PLACE
-            placed, spilled = present[~spilled], present[spilled]
-            self._values[places[placed]] = new[placed]
-            self._keys[places[placed[new[placed] == 0]]] = 0
-            if len(spilled):
-                self._spill(self._buckets_of(keys[spilled]), keys[spilled], new[spilled])
-            self.size -= len(present) - int(np.count_nonzero(new[present]))
-        fresh = (old == 0) & (new != 0)
-        self._insert(keys[fresh], new[fresh])
+        self._write(keys, old, places, new)
+        self.size += int(np.count_nonzero(new)) - int(np.count_nonzero(old))
         for _ in range(1 + len(keys) // _SPLIT_BUCKETS):
             if self._split or (
                 self.size > _MAX_KEYS_PER_BUCKET * self._round and self._round < self._max_buckets
@@ -100,6 +88,10 @@ class Table:
         spilled_keys, spilled_values = self._spilled(first_bucket, end_bucket)
         return np.concatenate([keys[used], spilled_keys]), np.concatenate([values[used], spilled_values])
 
+    def _bucket_of(self, key: int) -> int:
+        bucket = key & (self._round - 1)
+        return key & (2 * self._round - 1) if bucket < self._split else bucket
+
     def _buckets_of(self, keys: Digests) -> Integers:
         signed = keys.view(np.int64)
         buckets = signed & (self._round - 1)
@@ -109,14 +101,40 @@ class Table:
             else buckets
         )
 
-    def _insert(self, keys: Digests, values: Values) -> None:
-        self.size += len(keys)
+    def _find_with_numpy(self, keys: Digests) -> tuple[Values, Integers, list[int]]:
+        """Also returns the positions of the keys that may have spilled."""
+        buckets = self._buckets_of(keys)
+        # A word for each key, with a 1 in the byte of the slot that has it.
+        hits = (self._key_rows.take(buckets, 0).ravel() == keys.repeat(_SLOTS)).view(np.int64)
+        places = (buckets << 3) | (hits * _SLOT_NUMBERS >> 56)
+        values, missed = self._values.take(places), (hits == 0).nonzero()[0]
+        values[missed], places[missed] = 0, _NO_PLACE
+        return values, places, missed[self._has_spill.take(buckets.take(missed))].tolist()
+
+    def _write(self, keys: Digests, old: Values, places: Integers, new: Values) -> None:
+        if kernel.INSTRUCTION_SETS:
+            spilled = kernel.extension.put_keys(
+                self._arrays, self._round, self._split, keys, old, places, new
+            )
+            if spilled:
+                self._spill(keys.take(spilled), new.take(spilled))
+            return
+        if len(present := old.nonzero()[0]):
+            is_spilled = places.take(present) == _NO_PLACE
+            placed = present[~is_spilled]
+            self._values[places[placed]] = new[placed]
+            self._keys[places[placed[new[placed] == 0]]] = 0
+            self._spill(keys[present[is_spilled]], new[present[is_spilled]])
+        fresh = (old == 0) & (new != 0)
+        self._insert_with_numpy(keys[fresh], new[fresh])
+
+    def _insert_with_numpy(self, keys: Digests, values: Values) -> None:
         while len(keys):
             buckets = self._buckets_of(keys)
             places = (buckets << 3) | self._key_rows.take(buckets, 0).argmin(1)
             occupants = self._keys.take(places)
             if len(full := occupants.nonzero()[0]):
-                self._spill(buckets.take(full), keys.take(full), values.take(full))
+                self._spill(keys.take(full), values.take(full))
                 fits = np.logical_not(occupants)
                 keys, values, places = keys[fits], values[fits], places[fits]
             # Where two keys chose one slot, the one that does not read itself back tries again.
@@ -128,9 +146,10 @@ class Table:
             self._values[places[~lost]] = values[~lost]
             keys, values = keys[lost], values[lost]
 
-    def _spill(self, buckets: Integers, keys: Digests, values: Values) -> None:
+    def _spill(self, keys: Digests, values: Values) -> None:
         has_spill = self._has_spill.data
-        for bucket, key, value in zip(buckets.tolist(), keys.tolist(), values.tolist(), strict=True):
+        for key, value in zip(keys.tolist(), values.tolist(), strict=True):
+            bucket = self._bucket_of(key)
             spills = self._spills[bucket % _FIRST_BUCKETS]
             if not value:
                 del spills[bucket][key]
@@ -160,8 +179,7 @@ class Table:
             rows[low] ^= rows[high]
         keys, values = self._spilled(start, end, remove=True)
         self._round, self._split = (2 * self._round, 0) if end == self._round else (self._round, end)
-        self.size -= len(keys)
-        self._insert(keys, values)
+        self._write(keys, np.zeros_like(values), np.full(len(keys), _NO_PLACE), values)
         if not self.buckets % _HUGE_PAGE_BUCKETS:
             ahead = slice(self.buckets + _HUGE_PAGE_BUCKETS, self.buckets + 2 * _HUGE_PAGE_BUCKETS)
             threading.Thread(target=_fault_in, args=(self._key_rows[ahead], self._value_rows[ahead])).start()

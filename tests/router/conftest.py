@@ -6,6 +6,7 @@ import pytest
 import redis
 
 from kvrouterd.cli.cluster import free_address
+from kvrouterd_client._protocol import kernel
 from tests.support import eventually
 
 
@@ -72,6 +73,14 @@ def servers(request, tmp_path_factory):
                 )
             )
         yield servers
+
+
+@pytest.fixture(scope="module", params=["native", "numpy"])
+def either_kernel(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "numpy":
+            patch.setattr(kernel, "INSTRUCTION_SETS", ())
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,14 @@
 from itertools import product
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrouterd.router.index import Index, by_holder, page_runs
+from kvrouterd.router.index import Index
+from kvrouterd.router.matches import by_holder, page_runs
+
+pytestmark = pytest.mark.usefixtures("either_kernel")
 
 
 def keys(values):
@@ -20,7 +24,7 @@ def bits(flags):
 
 
 def test_runs():
-    assert list(page_runs(0b1110011)) == [0, 2, 4, 7]
+    assert page_runs(keys([[0b1011], [0]]), np.array([0, 1, 2, 4, 7])) == [(0, 2, 4, 7), ()]
 
 
 # All in one bucket, so that most of them spill.
@@ -83,7 +87,7 @@ def test_it_stays_right_while_it_grows_and_sweeps_and_leaves_nothing():
     while index.sweep():
         pass
     assert index.pages == index._table.size == 0
-    assert len(index._unused_sets) == len(index._holder_bits) - 1
+    assert len(index._unused_sets) == len(index._sets) - 1
 
 
 def test_shards_that_report_the_same_pages_one_at_a_time():

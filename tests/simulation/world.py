@@ -27,7 +27,7 @@ from kvrouterd.node.peers.pulls import PullPlanner
 from kvrouterd.node.routing import inventory
 from kvrouterd.node.routing.journal import Journals
 from kvrouterd.router.directory import MemoryDirectory
-from kvrouterd.router.index import by_holder
+from kvrouterd.router.matches import by_holder
 from kvrouterd.router.service import RouterService
 from kvrouterd.serving import daemon
 from kvrouterd.serving.address import Address

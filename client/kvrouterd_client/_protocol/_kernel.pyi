@@ -39,3 +39,53 @@ def pack_plain_slots(slots: list[Any], slot_count: int, /) -> bytearray | None:
 
 def router_keys(hashes: list[bytes], namespace: bytes, /) -> bytearray:
     """As 64-bit integers."""
+
+# The router's steps. Each has a plain twin in kvrouterd/router, which says more.
+
+def find_keys(
+    table: tuple[NDArray[np.uint64], NDArray[np.uint32], NDArray[np.bool_]],
+    round: int,
+    split: int,
+    keys: NDArray[np.uint64],
+    values: NDArray[np.uint32],
+    places: NDArray[np.int64],
+    /,
+) -> list[int]:
+    """Fills `values` and `places`. Returns the positions of the keys that may have spilled."""
+
+def put_keys(
+    table: tuple[NDArray[np.uint64], NDArray[np.uint32], NDArray[np.bool_]],
+    round: int,
+    split: int,
+    keys: NDArray[np.uint64],
+    values: NDArray[np.uint32],
+    places: NDArray[np.int64],
+    new_values: NDArray[np.uint32],
+    /,
+) -> list[int]:
+    """Takes what `find_keys` gave. Returns the positions of the changes that belong in the spills."""
+
+def holders_of_runs(
+    numbers: NDArray[np.uint32], sets: list[bytes], live: bytes, /
+) -> tuple[bytes, bytes, bytes]:
+    """The holders, cuts and rows of a `Matches`, as 64-bit integers. Page i has `sets[numbers[i]]`."""
+
+def merge_rows(
+    target: NDArray[np.uint64],
+    places: NDArray[np.int64],
+    rows: NDArray[np.uint64],
+    cuts: NDArray[np.int64],
+    /,
+) -> None:
+    """For each bit j of row i, sets the bits from `cuts[j]` to `cuts[j + 1]` in `target[places[i]]`."""
+
+def count_pages(rows: NDArray[np.uint64], cuts: NDArray[np.int64], /) -> bytes:
+    """As 64-bit integers: each row's leading pages, and then each row's pages in all."""
+
+def node_entries(
+    field: int, names: list[bytes], slots: NDArray[np.int64], numbers: NDArray[np.int64], /
+) -> bytes:
+    """A repeated protobuf field, with an entry for each distinct row of `numbers`.
+
+    An entry has the `names` of the slots with that row, as they are, and then the row from field 2 on.
+    """
