@@ -1,6 +1,7 @@
 """A router as a process, over gRPC on loopback. Each figure is a JSON line. Run it on a quiet machine.
 
 load     queries at a fixed rate while simulated nodes report page events
+sizing   a large fleet's events, in reports of several sizes, and matches of a prompt held at every length
 stalls   the slowest query while a node sends its snapshot, and while it is dropped
 restart  how soon a restarted router again knows all the pages of a real node
 redis    the memory that a page takes in an empty server, given as --index
@@ -112,10 +113,9 @@ class Fleet:
     async def settled(self):
         await until(lambda: applied(self.router) == sum(node.events for node in self.nodes))
 
-    async def churn(self, events_per_s, seconds):
+    async def churn(self, events_per_s, seconds, pages):
         """Each report evicts as many pages as it stores. Returns the rate that the router applied."""
         held, started_s = [deque() for _ in self.nodes], perf_counter()
-        pages = self.args.report_pages
         every_s = pages / events_per_s
         for number in range(int(seconds / every_s)):
             await asyncio.sleep(started_s + number * every_s - perf_counter())
@@ -152,7 +152,7 @@ class Fleet:
             if len(due) < per_s * batch_s:
                 await asyncio.sleep(0.001)
                 continue
-            await call.write(b"".join(requests[number % PROMPTS] for number in due))
+            await call.write(b"".join(requests[number % len(requests)] for number in due))
             answers, now_s = response.FromString(await call.read()).answers, perf_counter()
             for number, answer in zip(due, answers, strict=True):
                 self.check(answer)
@@ -162,6 +162,31 @@ class Fleet:
 
 
 async def load(router, args):
+    await (fleet := Fleet(router, args)).fill()
+    await measure(fleet, args.report_pages, args.queries)
+
+
+async def sizing(router, args):
+    fleet = Fleet(router, args)
+    fleet.prompts = fleet.prompts[:1]
+    started_s = perf_counter()
+    await fleet.fill()
+    for number, node in enumerate(fleet.nodes):
+        await node.snapshot(SPEC.router_keys(fleet.prompts[0][: 1 + number % args.prompt_pages]))
+    await fleet.settled()
+    show(
+        pages=router.metric("kvrouterd_router_pages"),
+        seconds_to_fill=round(perf_counter() - started_s, 1),
+        resident_mb=round(router.metric("process_resident_memory_bytes") / 1e6),
+    )
+    for report_pages, queries_per_s in ((512, 0), (512, args.queries), (256, 0), (128, 0), (64, 0)):
+        await measure(fleet, report_pages, queries_per_s)
+        await fleet.settled()
+
+
+async def measure(fleet, report_pages, queries_per_s):
+    router, args = fleet.router, fleet.args
+
     def cpu_s():
         used = redis.Redis.from_url(args.index).info("cpu") if args.index != "memory" else {}
         server_s = used.get("used_cpu_sys", 0) + used.get("used_cpu_user", 0)
@@ -170,13 +195,12 @@ async def load(router, args):
     def is_over():
         return perf_counter() > started_s + args.seconds
 
-    await (fleet := Fleet(router, args)).fill()
     cpu_before_s, started_s = cpu_s(), perf_counter()
     events_per_s, *streams = await asyncio.gather(
-        fleet.churn(args.events, args.seconds) if args.events else asyncio.sleep(0, 0),
+        fleet.churn(args.events, args.seconds, report_pages) if args.events else asyncio.sleep(0, 0),
         *(
-            fleet.ask(args.queries / QUERY_STREAMS, args.batch_ms / 1e3, is_over)
-            for _ in range(QUERY_STREAMS if args.queries else 0)
+            fleet.ask(queries_per_s / QUERY_STREAMS, args.batch_ms / 1e3, is_over)
+            for _ in range(QUERY_STREAMS if queries_per_s else 0)
         ),
     )
     seconds, latencies_ms = perf_counter() - started_s, np.concatenate([[], *streams])
@@ -184,6 +208,7 @@ async def load(router, args):
         call=args.call,
         nodes=args.nodes,
         prompt_pages=args.prompt_pages,
+        report_pages=report_pages,
         queries_per_s=round(len(latencies_ms) / seconds),
         events_per_s=round(events_per_s),
         ms_p50_p99=np.percentile(latencies_ms, [50, 99]).round(1).tolist() if streams else None,
@@ -256,7 +281,9 @@ async def redis_memory(router, args):
 
 async def run(router, args):
     try:
-        await {"load": load, "stalls": stalls, "redis": redis_memory}[args.what](router, args)
+        await {"load": load, "sizing": sizing, "stalls": stalls, "redis": redis_memory}[args.what](
+            router, args
+        )
     finally:
         for channel in channels:
             await channel.close()
@@ -264,7 +291,7 @@ async def run(router, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["load", "stalls", "restart", "redis"])
+    parser.add_argument("what", choices=["load", "sizing", "stalls", "restart", "redis"])
     parser.add_argument("--index", default="memory")
     parser.add_argument("--call", default="Match", choices=["Match", "Route", "Locate"])
     parser.add_argument("--nodes", type=int, default=64)

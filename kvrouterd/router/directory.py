@@ -62,6 +62,7 @@ class MemoryDirectory:
         self._roster = Roster()
         self._sweeper: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()
+        self._is_flush_due = False
 
     async def join(self, member: Member) -> None:
         if earlier := self._roster.members.get(member.address):
@@ -91,6 +92,10 @@ class MemoryDirectory:
                     self._roster.add_holder(member, kind, self.index.add_holder())
                 apply = self.index.add if change.HasField("added") else self.index.remove
                 apply(member.holders[kind], part)
+        # The reports of one turn of the event loop make a batch, and a later query finds it done.
+        if work and not self._is_flush_due:
+            self._is_flush_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
 
     async def leave(self, member: Member) -> None:
         if member in self._roster:
@@ -105,6 +110,10 @@ class MemoryDirectory:
 
     async def match(self, keys: Digests, lengths: Iterable[int]) -> list[Matches]:
         return self.index.match(keys, lengths)
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        self.index.flush()
 
     async def _sweep(self) -> None:
         while self.index.sweep():

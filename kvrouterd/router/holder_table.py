@@ -23,7 +23,7 @@ class HolderTable:
 
     def __init__(self) -> None:
         # In order of holder. The last column is no holder's, so that every search ends on a column.
-        self._facts = np.full((RANK + 1, 1), np.iinfo(np.int64).max)
+        self._facts: Integers = np.full((RANK + 1, 1), np.iinfo(np.int64).max)
         self._added: dict[int, tuple[int, ...]] = {}
         self._removed: set[int] = set()
 
@@ -45,4 +45,5 @@ class HolderTable:
             joined = np.hstack([self._facts, np.array(list(self._added.values())).T])
             self._facts = joined.take(joined[HOLDER].argsort(kind="stable"), axis=1)
             self._added.clear()
-        return self._facts.take(self._facts[HOLDER].searchsorted(holders), axis=1)
+        places: Integers = self._facts[HOLDER].searchsorted(holders)
+        return self._facts.take(places, axis=1)

@@ -16,16 +16,20 @@ _FIELDS = ("model", "hashes", "tenant", "candidates", "page_tokens")
 
 def routes(queries: Queries) -> list[web.RouteDef]:
     return [
-        web.post("/v1/match", _handler(queries.match, Match.from_message)),
-        web.post("/v1/route", _handler(queries.route, Route.from_message)),
+        web.post("/v1/match", _handler(queries.match, router_pb2.Prefixes, Match.from_message)),
+        web.post("/v1/route", _handler(queries.route, router_pb2.Decision, Route.from_message)),
     ]
 
 
-def _handler(ask: Callable[[list[router_pb2.Prompt]], Awaitable[Any]], convert: Callable[[Any], Any]) -> Any:
+def _handler(
+    ask: Callable[[list[router_pb2.Prompt]], Awaitable[list[bytes]]],
+    message_type: Any,
+    convert: Callable[[Any], Any],
+) -> Any:
     async def handle(request: web.Request) -> web.Response:
         try:
             (answer,) = await ask([_prompt(await request.json())])
-            return web.json_response(asdict(convert(answer)))
+            return web.json_response(asdict(convert(message_type.FromString(answer))))
         except (ValueError, RecursionError, LookupError) as error:
             return web.json_response({"error": str(error)}, status=400)
         except DirectoryUnavailableError as error:

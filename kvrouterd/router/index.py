@@ -43,7 +43,7 @@ class Index:
 
     @property
     def pages(self) -> int:
-        self._flush()
+        self.flush()
         return self._pages
 
     def add_holder(self) -> int:
@@ -53,7 +53,7 @@ class Index:
         return holder
 
     def drop_holder(self, holder: int) -> None:
-        self._flush()
+        self.flush()
         self._live_bits &= ~(1 << holder)
 
     def add(self, holder: int, keys: Digests) -> None:
@@ -64,7 +64,7 @@ class Index:
 
     def match(self, keys: Digests, lengths: Iterable[int]) -> list[Matches]:
         """Answers the queries of those lengths that `keys` is made of."""
-        self._flush()
+        self.flush()
         numbers = self._table.find(np.maximum(keys, _ONE))[0]
         live = _packed(self._live_bits)
         answers, start = [], 0
@@ -75,7 +75,7 @@ class Index:
 
     def sweep(self) -> bool:
         """Spends about a millisecond on freeing what dropped holders held. Returns whether work is left."""
-        self._flush()
+        self.flush()
         if self._sweep is None and self._taken_bits != self._live_bits:
             self._sweep = self._sweep_steps(self._taken_bits & ~self._live_bits)
         if self._sweep and next(self._sweep, True):
@@ -87,9 +87,10 @@ class Index:
             self._queue.append((keys, added_bits, removed_bits))
             self._queued_keys += len(keys)
             if self._queued_keys >= _BATCH_KEYS or len(self._queue) >= _BATCH_CHANGES:
-                self._flush()
+                self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Applies the changes that are queued."""
         if changes := self._queue:
             self._queue, self._queued_keys = [], 0
             self._apply(changes)
@@ -168,7 +169,7 @@ class Index:
             doomed = is_emptied.take(sets, mode="clip").nonzero()[0]
             bucket = min(bucket + _SWEEP_BUCKETS, self._table.buckets)
             self._enqueue(keys[doomed[np.argsort(sets[doomed])]], 0, 0)
-            self._flush()
+            self.flush()
             yield
 
 

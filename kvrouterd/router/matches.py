@@ -42,7 +42,7 @@ def matches_of(numbers: Values, sets: list[bytes], live: bytes) -> Matches:
     )
     packed = np.frombuffer(joined, np.uint8).reshape(len(cuts) - 1, len(live)) & np.frombuffer(live, np.uint8)
     flags = np.unpackbits(packed, axis=1, bitorder="little").view(np.bool_)
-    holders = flags.any(axis=0).nonzero()[0]
+    holders = np.flatnonzero(flags.any(axis=0))
     return Matches(holders, cuts, pack_rows(flags.T[holders]))
 
 
@@ -80,7 +80,8 @@ def count_pages(rows: Rows, cuts: Integers) -> Integers:
 def page_runs(rows: Rows, cuts: Integers) -> list[tuple[int, ...]]:
     """For each row, the start and the end of each stretch of its pages, in turn."""
     page_at, known = cuts.tolist(), {}
-    packed = rows.view(f"V{8 * rows.shape[1]}").ravel().tolist()
+    joined, row_bytes = rows.tobytes(), 8 * rows.shape[1]
+    packed = [joined[start : start + row_bytes] for start in range(0, len(joined), row_bytes)]
     for row in set(packed):
         bits = int.from_bytes(row, "little")
         known[row] = tuple(map(page_at.__getitem__, set_bits(bits ^ (bits << 1))))

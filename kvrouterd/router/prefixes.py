@@ -14,7 +14,8 @@ _PREFIXES = router_pb2.Prefixes.PREFIXES_FIELD_NUMBER
 _ENGINE_PREFIXES = router_pb2.Prefixes.ENGINE_PREFIXES_FIELD_NUMBER
 
 
-def prefixes_of(roster: Roster, holdings: Holdings) -> router_pb2.Prefixes:
+def prefixes_of(roster: Roster, holdings: Holdings) -> bytes:
+    """A serialized Prefixes message."""
     cuts, layers = holdings.cuts, holdings.layers
     counts = count_pages(layers.reshape(-1, layers.shape[2]), cuts)
     leading, in_all = counts.reshape(2, len(LAYERS), len(roster.slots))
@@ -29,9 +30,8 @@ def prefixes_of(roster: Roster, holdings: Holdings) -> router_pb2.Prefixes:
     columns = np.array([best_engine, leading[HOST], in_all[ENGINE], leading[GPU], leading[DISK]])
     slots = in_all[ENGINE].nonzero()[0]
     nodes = node_entries(_PREFIXES, roster.names, slots, columns.T.take(slots, 0))
-    answer = router_pb2.Prefixes.FromString(nodes + engines)
-    answer.fleet_pages = count_pages(np.bitwise_or.reduce(layers[DISK], keepdims=True), cuts).item(0)
-    return answer
+    fleet_pages = count_pages(np.bitwise_or.reduce(layers[DISK], keepdims=True), cuts).item(0)
+    return b"".join([router_pb2.Prefixes(fleet_pages=fleet_pages).SerializeToString(), nodes, engines])
 
 
 def node_entries(field: int, names: list[bytes], slots: Integers, numbers: Integers) -> bytes:

@@ -16,6 +16,7 @@ from kvrouterd.router.roster import Holder, Roster
 from kvrouterd.router.scoring import WEIGHED_TOKENS, Choice, Scorer
 from kvrouterd.serving.hints import write_hint
 from kvrouterd.serving.weights import Weights
+from kvrouterd_client._protocol import kernel
 from kvrouterd_client._protocol.generated import common_pb2, router_pb2
 from kvrouterd_client._protocol.identity import (
     EVENT_HASH_FIELD,
@@ -27,10 +28,13 @@ from kvrouterd_client._protocol.wire import (
     MAX_IDENTITY_BYTES,
     MAX_REQUEST_PAGES,
     Bytes,
+    Digests,
     count_hashes,
     unpack_digests,
 )
 
+# Up to here, an object for each hash costs less than numpy's calls.
+_FEW_HASHES = 1024
 _ENGINE = common_pb2.TIER_ENGINE
 _KIND_OF_PROMPT = attrgetter("model", "tenant", "page_tokens", "hashes.hash_bytes", "event_hashes.hash_bytes")
 
@@ -43,34 +47,40 @@ class _Found(NamedTuple):
 
 
 class Queries:
-    """Each call takes a batch, since the directory answers many keys for little more than a few."""
+    """Each call takes a batch, since the directory answers many keys for little more than a few.
+
+    The answers are serialized Holdings, Prefixes and Decision messages. Large ones are joined from parts.
+    """
 
     def __init__(self, directory: Directory, weights: Weights) -> None:
         self._directory, self._scorer = directory, Scorer(weights)
 
-    async def locate(self, queries: Sequence[router_pb2.Query]) -> list[router_pb2.Holdings]:
+    async def locate(self, queries: Sequence[router_pb2.Query]) -> list[bytes]:
         keys = [unpack_digests(query.keys) for query in queries]
         if (most := max(map(len, keys))) > MAX_REQUEST_PAGES:
             raise ValueError(f"{most} keys exceed the limit of {MAX_REQUEST_PAGES} for one query")
         found = await self._directory.match(np.concatenate(keys) if keys[1:] else keys[0], map(len, keys))
         roster = await self._directory.roster()
         answers = [_located(roster, matches) for matches in found]
-        for query, answer in zip(queries, answers, strict=True):
-            if not answer.holdings and (rival := await self._rival(roster, query)):
-                answer.rival.fields.update(rival)
+        for number, query in enumerate(queries):
+            if not answers[number] and (rival := await self._rival(roster, query)):
+                answers[number] = router_pb2.Holdings(rival={"fields": rival}).SerializeToString()
         return answers
 
-    async def match(self, prompts: Sequence[router_pb2.Prompt]) -> list[router_pb2.Prefixes]:
+    async def match(self, prompts: Sequence[router_pb2.Prompt]) -> list[bytes]:
         roster = await self._directory.roster()
         return [
             prefixes_of(roster, holdings_of(roster, [each.matches for each in found]))
             for found in await self._find(roster, prompts)
         ]
 
-    async def route(self, prompts: Sequence[router_pb2.Prompt]) -> list[router_pb2.Decision]:
+    async def route(self, prompts: Sequence[router_pb2.Prompt]) -> list[bytes]:
         roster = await self._directory.roster()
         found = await self._find(roster, prompts)
-        return [self._decide(roster, prompt, each) for prompt, each in zip(prompts, found, strict=True)]
+        return [
+            self._decide(roster, prompt, each).SerializeToString()
+            for prompt, each in zip(prompts, found, strict=True)
+        ]
 
     async def _rival(self, roster: Roster, query: router_pb2.Query) -> dict[str, str] | None:
         for namespace, identity in roster.namespaces_of(query.family):
@@ -123,7 +133,7 @@ class Queries:
                 asked = hashes
                 if EVENT_HASH_FIELD in identity:
                     asked = event_hashes[:, EVENT_HASH_PARTS.get(identity[EVENT_HASH_FIELD], slice(None))]
-                matches = await self._directory.match(router_keys(asked, namespace), lengths)
+                matches = await self._directory.match(_keys(asked, namespace), lengths)
                 for of_prompt, each in zip(found, matches, strict=True):
                     of_prompt.append(_Found(identity, each))
             answers += found
@@ -136,6 +146,13 @@ def _stacked(joined: list[bytes], hash_bytes: int) -> tuple[Bytes, list[int]]:
     return np.frombuffer(b"".join(joined), np.uint8).reshape(-1, hash_bytes), lengths
 
 
+def _keys(hashes: Bytes, namespace: bytes) -> Digests:
+    if kernel.INSTRUCTION_SETS and len(hashes) <= _FEW_HASHES:
+        listed = np.ascontiguousarray(hashes).view(f"V{hashes.shape[1]}").ravel().tolist()
+        return np.frombuffer(kernel.extension.router_keys(listed, namespace), np.uint64)
+    return router_keys(hashes, namespace)
+
+
 def _page_tokens(found: list[_Found]) -> int:
     """The page size of a prompt that names none: that of a namespace with its pages, or else of any."""
     for identity, _ in sorted(found, key=lambda each: not len(each.matches.holders)):
@@ -145,14 +162,14 @@ def _page_tokens(found: list[_Found]) -> int:
     return WEIGHED_TOKENS
 
 
-def _located(roster: Roster, matches: Matches) -> router_pb2.Holdings:
+def _located(roster: Roster, matches: Matches) -> bytes:
     parts, holders = [], roster.holders
     for number, runs in zip(matches.holders.tolist(), page_runs(matches.rows, matches.cuts), strict=True):
         if (holder := holders.get(number)) and holder.tier != _ENGINE:
             if holder.last_located[0] != runs:
                 holder.last_located = runs, _holding_bytes(holder, runs)
             parts.append(holder.last_located[1])
-    return router_pb2.Holdings.FromString(b"".join(parts))
+    return b"".join(parts)
 
 
 def _check_names(model: str, tenant: str) -> None:

@@ -5,6 +5,7 @@ import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from itertools import count
 from typing import Any
@@ -14,6 +15,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from kvrouterd.router.directory import Directory, DirectoryUnavailableError, MemoryDirectory
 from kvrouterd.router.queries import Queries
+from kvrouterd.router.reports import Reports
 from kvrouterd.router.roster import Member, StaleInventoryError
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.direct_queries import answer_directly
@@ -23,7 +25,6 @@ from kvrouterd.serving.streams import (
     StreamError,
     check_version,
     messages,
-    read,
     until_first_ends,
 )
 from kvrouterd.serving.tallies import Durations
@@ -34,6 +35,8 @@ from kvrouterd_client._protocol.generated import router_pb2
 log = logging.getLogger(__name__)
 
 _HEARTBEATS_PER_EXPIRY = 4
+# A message costs as much as hundreds of page events. Nodes space theirs by 1 ms for each node, up to this.
+_MAX_REPORT_INTERVAL_MS = 30
 # A large batch lets other streams in after this many answers, or queries of this size. Slow ones take fewer.
 _TURN_S = 0.005
 _ANSWERS_PER_TURN, _BYTES_PER_TURN = 16, 256 << 10
@@ -55,7 +58,11 @@ class RouterService:
         self._answer_s, self._is_local = 0.0, isinstance(directory, MemoryDirectory)
         self._directory, self._queries, self._node_expiry_s = directory, queries, node_expiry_s
         self._snapshotting: set[Member] = set()
-        self._nodes = Gauge("kvrouterd_router_nodes", "Nodes that report to this router.", registry=registry)
+        self._node_count = 0
+        nodes = Gauge("kvrouterd_router_nodes", "Nodes that report to this router.", registry=registry)
+        nodes.set_function(lambda: self._node_count)
+        # Inventory streams, also those that have only greeted: after a restart, all nodes greet at once.
+        self._stream_count = 0
         if isinstance(directory, MemoryDirectory):
             pages = Gauge("kvrouterd_router_pages", "Distinct pages in the index.", registry=registry)
             pages.set_function(lambda: directory.index.pages)
@@ -92,7 +99,12 @@ class RouterService:
         self._stopping = True
 
     async def Inventory(self, _: Any, context: Any) -> None:
-        await serve_stream(context, self._follow(context))
+        self._stream_count += 1
+        try:
+            with closing(Reports(context, self._node_expiry_s, self._resets["silent"].inc)) as reports:
+                await serve_stream(context, self._follow(context, reports))
+        finally:
+            self._stream_count -= 1
 
     async def Locate(self, _: Any, context: Any) -> None:
         respond = partial(self._respond, "locate", self._queries.locate, router_pb2.LocateResponse)
@@ -136,7 +148,8 @@ class RouterService:
             if number:
                 await asyncio.sleep(0)
             started_s = time.perf_counter()
-            response.answers.extend(await ask(batch))
+            for answer in await ask(batch):
+                response.answers.add().MergeFromString(answer)
             duration_s = time.perf_counter() - started_s
             self._seconds.observe(call, duration_s, len(batch))
             self._answer_s = duration_s / len(batch) if self._is_local else 0
@@ -154,17 +167,20 @@ class RouterService:
         if batch:
             yield batch
 
-    async def _follow(self, context: Any) -> None:
-        hello = await self._next_report(context)
+    async def _follow(self, context: Any, reports: Reports) -> None:
+        hello = await reports.next()
         check_version(hello.protocol_version)
         member = Member(hello.node)
-        heartbeat_ms = int(self._node_expiry_s * 1000 / _HEARTBEATS_PER_EXPIRY)
         await context.write(
-            router_pb2.InventoryResponse(heartbeat_ms=heartbeat_ms, index_id=self._directory.index_id)
+            router_pb2.InventoryResponse(
+                heartbeat_ms=int(self._node_expiry_s * 1000 / _HEARTBEATS_PER_EXPIRY),
+                index_id=self._directory.index_id,
+                report_interval_ms=min(self._stream_count, _MAX_REPORT_INTERVAL_MS),
+            )
         )
         # A node that feeds this index on another stream hangs up here, and must not replace itself.
-        report, reason = await self._next_report(context), "its stream closed"
-        self._nodes.inc()
+        report, reason = await reports.next(), "its stream closed"
+        self._node_count += 1
         try:
             await self._directory.join(member)
             log.info("node %s joined, incarnation %016x", member.address, member.node.incarnation)
@@ -173,33 +189,23 @@ class RouterService:
                     raise StaleInventoryError(f"expected sequence {sequence}, got {report.sequence}")
                 self._snapshotting.add(member)
                 await self._directory.apply(member, report)
-                self._page_events.inc(
-                    sum(len(change.added or change.removed) // 8 for change in report.changes)
-                )
+                if key_bytes := sum([len(change.added or change.removed) for change in report.changes]):
+                    self._page_events.inc(key_bytes // 8)
                 if not report.more_snapshot:
                     self._snapshotting.discard(member)
-                report = await self._next_report(context)
+                report = await reports.next()
         except (StaleInventoryError, DirectoryUnavailableError, StreamError) as error:
             self._resets["stale"].inc(isinstance(error, StaleInventoryError))
             self._resets["index"].inc(isinstance(error, DirectoryUnavailableError))
             reason = str(error)
             raise StreamError(reason) from None
         finally:
-            self._nodes.dec()
+            self._node_count -= 1
             self._snapshotting.discard(member)
             log.info("node %s left: %s", member.address, reason)
             # In a task of its own, since gRPC has cancelled this one if the node went away.
             if not self._stopping:
                 spawn(self._directory.leave(member))
-
-    async def _next_report(self, context: Any) -> router_pb2.InventoryRequest:
-        try:
-            async with asyncio.timeout(self._node_expiry_s):
-                report: router_pb2.InventoryRequest = await read(context)
-                return report
-        except TimeoutError:
-            self._resets["silent"].inc()
-            raise StreamError(f"silent for {self._node_expiry_s:g} s") from None
 
 
 async def _serve(context: Any, answering: Awaitable[None]) -> None:

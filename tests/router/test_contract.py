@@ -65,7 +65,7 @@ class Node:
         self.stream = fleet.cleanup.enter_context(inventory_stream(fleet.router))
         node = router_pb2.Node(**{"incarnation": next(_ports), **fields})
         self.stream.send(router_pb2.InventoryRequest(node=node, protocol_version=PROTOCOL_VERSION))
-        self.stream.receive()
+        self.accepted = self.stream.receive()
 
     def report(self, shard=(0, 0, 1), tier=common_pb2.TIER_HOST, load=0, wait=True, more=False, **pages):
         """With `wait`, returns when the router has applied it."""
@@ -207,6 +207,8 @@ def test_a_node_whose_engines_are_down_is_only_a_source(fleet):
 def test_more_than_64_nodes(fleet):
     nodes = [fleet.node(range(1 + number % 3), wait=False) for number in range(70)]
     eventually(lambda: sum(each.host_pages for each in fleet.match().nodes.values()) == 139)
+    intervals_ms = [node.accepted.report_interval_ms for node in nodes]
+    assert intervals_ms[0] <= 5 and intervals_ms[-1] == 30
     lengths = fleet.match().nodes
     assert [lengths[node.address].host_pages for node in nodes] == [1 + number % 3 for number in range(70)]
 

@@ -81,7 +81,7 @@ def test_arrays_of_nodes_agree_with_each_node_alone(held, leaver):
                 held_pages=reduce(or_, engines, pools).bit_count(),
             )
     holdings = holdings_of(roster, matches)
-    answer = prefixes_of(roster, holdings)
+    answer = router_pb2.Prefixes.FromString(prefixes_of(roster, holdings))
     assert by_member(roster, holdings) == expected
     assert Match.from_message(answer) == Match(fleet_pages=leading_ones(fetchable), nodes=prefixes)
     assert sum(len(each.nodes) for each in answer.prefixes) == len(prefixes)

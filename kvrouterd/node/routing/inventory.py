@@ -35,7 +35,7 @@ _QUICK_RETRY_S = 0.1
 _RESTART_S = 5.0
 _ANSWER_TIMEOUT_S = 5.0
 _MIN_HEARTBEAT_S = 0.05
-# Spaces reports out, so that a burst of stores costs the router a few messages.
+# Spaces reports out, so that a burst of stores costs the router a few messages. It may ask for more.
 _REPORT_INTERVAL_S = 0.005
 
 
@@ -105,28 +105,32 @@ class Inventory:
                 feed.behind_since_s = None
             else:
                 async with feeding:
-                    await self._feed(router, call, max(accepted.heartbeat_ms / 1000, _MIN_HEARTBEAT_S))
+                    await self._feed(router, call, accepted)
         async with feeding:
             pass
 
-    async def _feed(self, router: Address, call: Any, heartbeat_s: float) -> None:
+    async def _feed(self, router: Address, call: Any, accepted: router_pb2.InventoryResponse) -> None:
         metrics = self._metrics
         log.debug("reporting to router %s", router)
         metrics.inventory_snapshots.inc()
         with metrics.routers_connected.track_inprogress(), self._journals.open() as journal:
             await until_first_ends(
-                read(call), self._send_changes(call, journal, heartbeat_s, self.feeds[router])
+                read(call), self._send_changes(call, journal, accepted, self.feeds[router])
             )
         raise StreamError("the router answered twice")
 
-    async def _send_changes(self, call: Any, journal: Journal, heartbeat_s: float, feed: Feed) -> None:
+    async def _send_changes(
+        self, call: Any, journal: Journal, accepted: router_pb2.InventoryResponse, feed: Feed
+    ) -> None:
+        heartbeat_s = max(accepted.heartbeat_ms / 1000, _MIN_HEARTBEAT_S)
+        interval_s = max(accepted.report_interval_ms / 1000, _REPORT_INTERVAL_S)
         slices = self._snapshot(journal)
         more_snapshot = True
         for sequence in count(1):
             if more_snapshot:
                 more_snapshot = next(slices, False) or journal.changed.is_set()
             elif not journal.changed.is_set():
-                await asyncio.sleep(_REPORT_INTERVAL_S)
+                await asyncio.sleep(interval_s)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(heartbeat_s):
                         await journal.changed.wait()

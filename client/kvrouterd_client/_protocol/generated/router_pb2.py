@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrouterd_client._protocol.generated import common_pb2 as kvrouterd_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/router.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\"\x12\n\x10ListNodesRequest\"J\n\x11ListNodesResponse\x12!\n\x05nodes\x18\x01 \x03(\x0b\x32\x12.kvrouterd.v1.Node\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\"r\n\x04Node\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x12\n\nengine_url\x18\x05 \x01(\t\x12\x14\n\x0c\x65ngine_model\x18\x06 \x01(\t\"\xf2\x01\n\x10InventoryRequest\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12 \n\x04node\x18\x02 \x01(\x0b\x32\x12.kvrouterd.v1.Node\x12\x18\n\x10protocol_version\x18\x03 \x01(\r\x12%\n\x07\x63hanges\x18\x04 \x03(\x0b\x32\x14.kvrouterd.v1.Change\x12*\n\nnamespaces\x18\x05 \x03(\x0b\x32\x16.kvrouterd.v1.Identity\x12\x0c\n\x04load\x18\x06 \x01(\x01\x12\x15\n\rmore_snapshot\x18\x07 \x01(\x08\x12\x18\n\x10\x65ngines_are_down\x18\x08 \x01(\x08\"z\n\x06\x43hange\x12\"\n\x05shard\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12 \n\x04tier\x18\x02 \x01(\x0e\x32\x12.kvrouterd.v1.Tier\x12\x0f\n\x05\x61\x64\x64\x65\x64\x18\x03 \x01(\x0cH\x00\x12\x11\n\x07removed\x18\x04 \x01(\x0cH\x00\x42\x06\n\x04keys\";\n\x11InventoryResponse\x12\x14\n\x0cheartbeat_ms\x18\x01 \x01(\r\x12\x10\n\x08index_id\x18\x02 \x01(\x0c\"H\n\rLocateRequest\x12$\n\x07queries\x18\x01 \x03(\x0b\x32\x13.kvrouterd.v1.Query\x12\x11\n\twants_tcp\x18\x02 \x01(\x08\"5\n\x05Query\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\x0c\x12\x0e\n\x06probes\x18\x03 \x03(\x0c\"p\n\x0eLocateResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Holdings\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\x12\x10\n\x08tcp_port\x18\x03 \x01(\r\x12\x0f\n\x07tcp_key\x18\x04 \x01(\x0c\"Z\n\x08Holdings\x12\'\n\x08holdings\x18\x01 \x03(\x0b\x32\x15.kvrouterd.v1.Holding\x12%\n\x05rival\x18\x02 \x01(\x0b\x32\x16.kvrouterd.v1.Identity\"\x7f\n\x07Holding\x12 \n\x04node\x18\x01 \x01(\x0b\x32\x12.kvrouterd.v1.Node\x12\"\n\x05shard\x18\x02 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12 \n\x04tier\x18\x03 \x01(\x0e\x32\x12.kvrouterd.v1.Tier\x12\x0c\n\x04runs\x18\x04 \x03(\r\"\xaa\x01\n\x06Prompt\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12(\n\x06hashes\x18\x03 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x12\n\ncandidates\x18\x04 \x03(\t\x12\x13\n\x0bpage_tokens\x18\x05 \x01(\r\x12.\n\x0c\x65vent_hashes\x18\x06 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\"5\n\x0cMatchRequest\x12%\n\x07queries\x18\x01 \x03(\x0b\x32\x14.kvrouterd.v1.Prompt\"L\n\rMatchResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Prefixes\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\"|\n\x08Prefixes\x12\x13\n\x0b\x66leet_pages\x18\x01 \x01(\r\x12&\n\x08prefixes\x18\x02 \x03(\x0b\x32\x14.kvrouterd.v1.Prefix\x12\x33\n\x0f\x65ngine_prefixes\x18\x03 \x03(\x0b\x32\x1a.kvrouterd.v1.EnginePrefix\"<\n\x0c\x45nginePrefix\x12\r\n\x05nodes\x18\x01 \x03(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\r\n\x05pages\x18\x03 \x01(\r\"|\n\x06Prefix\x12\r\n\x05nodes\x18\x01 \x03(\t\x12\x14\n\x0c\x65ngine_pages\x18\x02 \x01(\r\x12\x12\n\nhost_pages\x18\x03 \x01(\r\x12\x12\n\nheld_pages\x18\x04 \x01(\r\x12\x11\n\tgpu_pages\x18\x05 \x01(\r\x12\x12\n\ndisk_pages\x18\x06 \x01(\r\"5\n\x0cRouteRequest\x12%\n\x07queries\x18\x01 \x03(\x0b\x32\x14.kvrouterd.v1.Prompt\"L\n\rRouteResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Decision\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\"k\n\x08\x44\x65\x63ision\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\nengine_url\x18\x02 \x01(\t\x12\x14\n\x0cprefix_pages\x18\x03 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x04 \x01(\r\x12\x11\n\thint_json\x18\x05 \x01(\t2\x84\x03\n\rRouterService\x12P\n\tInventory\x12\x1e.kvrouterd.v1.InventoryRequest\x1a\x1f.kvrouterd.v1.InventoryResponse(\x01\x30\x01\x12G\n\x06Locate\x12\x1b.kvrouterd.v1.LocateRequest\x1a\x1c.kvrouterd.v1.LocateResponse(\x01\x30\x01\x12\x44\n\x05Match\x12\x1a.kvrouterd.v1.MatchRequest\x1a\x1b.kvrouterd.v1.MatchResponse(\x01\x30\x01\x12\x44\n\x05Route\x12\x1a.kvrouterd.v1.RouteRequest\x1a\x1b.kvrouterd.v1.RouteResponse(\x01\x30\x01\x12L\n\tListNodes\x12\x1e.kvrouterd.v1.ListNodesRequest\x1a\x1f.kvrouterd.v1.ListNodesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/router.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\"\x12\n\x10ListNodesRequest\"J\n\x11ListNodesResponse\x12!\n\x05nodes\x18\x01 \x03(\x0b\x32\x12.kvrouterd.v1.Node\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\"r\n\x04Node\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x12\n\nengine_url\x18\x05 \x01(\t\x12\x14\n\x0c\x65ngine_model\x18\x06 \x01(\t\"\xf2\x01\n\x10InventoryRequest\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12 \n\x04node\x18\x02 \x01(\x0b\x32\x12.kvrouterd.v1.Node\x12\x18\n\x10protocol_version\x18\x03 \x01(\r\x12%\n\x07\x63hanges\x18\x04 \x03(\x0b\x32\x14.kvrouterd.v1.Change\x12*\n\nnamespaces\x18\x05 \x03(\x0b\x32\x16.kvrouterd.v1.Identity\x12\x0c\n\x04load\x18\x06 \x01(\x01\x12\x15\n\rmore_snapshot\x18\x07 \x01(\x08\x12\x18\n\x10\x65ngines_are_down\x18\x08 \x01(\x08\"z\n\x06\x43hange\x12\"\n\x05shard\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12 \n\x04tier\x18\x02 \x01(\x0e\x32\x12.kvrouterd.v1.Tier\x12\x0f\n\x05\x61\x64\x64\x65\x64\x18\x03 \x01(\x0cH\x00\x12\x11\n\x07removed\x18\x04 \x01(\x0cH\x00\x42\x06\n\x04keys\"W\n\x11InventoryResponse\x12\x14\n\x0cheartbeat_ms\x18\x01 \x01(\r\x12\x10\n\x08index_id\x18\x02 \x01(\x0c\x12\x1a\n\x12report_interval_ms\x18\x03 \x01(\r\"H\n\rLocateRequest\x12$\n\x07queries\x18\x01 \x03(\x0b\x32\x13.kvrouterd.v1.Query\x12\x11\n\twants_tcp\x18\x02 \x01(\x08\"5\n\x05Query\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\x0c\x12\x0e\n\x06probes\x18\x03 \x03(\x0c\"p\n\x0eLocateResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Holdings\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\x12\x10\n\x08tcp_port\x18\x03 \x01(\r\x12\x0f\n\x07tcp_key\x18\x04 \x01(\x0c\"Z\n\x08Holdings\x12\'\n\x08holdings\x18\x01 \x03(\x0b\x32\x15.kvrouterd.v1.Holding\x12%\n\x05rival\x18\x02 \x01(\x0b\x32\x16.kvrouterd.v1.Identity\"\x7f\n\x07Holding\x12 \n\x04node\x18\x01 \x01(\x0b\x32\x12.kvrouterd.v1.Node\x12\"\n\x05shard\x18\x02 \x01(\x0b\x32\x13.kvrouterd.v1.Shard\x12 \n\x04tier\x18\x03 \x01(\x0e\x32\x12.kvrouterd.v1.Tier\x12\x0c\n\x04runs\x18\x04 \x03(\r\"\xaa\x01\n\x06Prompt\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12(\n\x06hashes\x18\x03 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\x12\n\ncandidates\x18\x04 \x03(\t\x12\x13\n\x0bpage_tokens\x18\x05 \x01(\r\x12.\n\x0c\x65vent_hashes\x18\x06 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\"5\n\x0cMatchRequest\x12%\n\x07queries\x18\x01 \x03(\x0b\x32\x14.kvrouterd.v1.Prompt\"L\n\rMatchResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Prefixes\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\"|\n\x08Prefixes\x12\x13\n\x0b\x66leet_pages\x18\x01 \x01(\r\x12&\n\x08prefixes\x18\x02 \x03(\x0b\x32\x14.kvrouterd.v1.Prefix\x12\x33\n\x0f\x65ngine_prefixes\x18\x03 \x03(\x0b\x32\x1a.kvrouterd.v1.EnginePrefix\"<\n\x0c\x45nginePrefix\x12\r\n\x05nodes\x18\x01 \x03(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\r\n\x05pages\x18\x03 \x01(\r\"|\n\x06Prefix\x12\r\n\x05nodes\x18\x01 \x03(\t\x12\x14\n\x0c\x65ngine_pages\x18\x02 \x01(\r\x12\x12\n\nhost_pages\x18\x03 \x01(\r\x12\x12\n\nheld_pages\x18\x04 \x01(\r\x12\x11\n\tgpu_pages\x18\x05 \x01(\r\x12\x12\n\ndisk_pages\x18\x06 \x01(\r\"5\n\x0cRouteRequest\x12%\n\x07queries\x18\x01 \x03(\x0b\x32\x14.kvrouterd.v1.Prompt\"L\n\rRouteResponse\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Decision\x12\x12\n\nwarming_up\x18\x02 \x01(\x08\"k\n\x08\x44\x65\x63ision\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\nengine_url\x18\x02 \x01(\t\x12\x14\n\x0cprefix_pages\x18\x03 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x04 \x01(\r\x12\x11\n\thint_json\x18\x05 \x01(\t2\x84\x03\n\rRouterService\x12P\n\tInventory\x12\x1e.kvrouterd.v1.InventoryRequest\x1a\x1f.kvrouterd.v1.InventoryResponse(\x01\x30\x01\x12G\n\x06Locate\x12\x1b.kvrouterd.v1.LocateRequest\x1a\x1c.kvrouterd.v1.LocateResponse(\x01\x30\x01\x12\x44\n\x05Match\x12\x1a.kvrouterd.v1.MatchRequest\x1a\x1b.kvrouterd.v1.MatchResponse(\x01\x30\x01\x12\x44\n\x05Route\x12\x1a.kvrouterd.v1.RouteRequest\x1a\x1b.kvrouterd.v1.RouteResponse(\x01\x30\x01\x12L\n\tListNodes\x12\x1e.kvrouterd.v1.ListNodesRequest\x1a\x1f.kvrouterd.v1.ListNodesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,35 +43,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHANGE']._serialized_start=527
   _globals['_CHANGE']._serialized_end=649
   _globals['_INVENTORYRESPONSE']._serialized_start=651
-  _globals['_INVENTORYRESPONSE']._serialized_end=710
-  _globals['_LOCATEREQUEST']._serialized_start=712
-  _globals['_LOCATEREQUEST']._serialized_end=784
-  _globals['_QUERY']._serialized_start=786
-  _globals['_QUERY']._serialized_end=839
-  _globals['_LOCATERESPONSE']._serialized_start=841
-  _globals['_LOCATERESPONSE']._serialized_end=953
-  _globals['_HOLDINGS']._serialized_start=955
-  _globals['_HOLDINGS']._serialized_end=1045
-  _globals['_HOLDING']._serialized_start=1047
-  _globals['_HOLDING']._serialized_end=1174
-  _globals['_PROMPT']._serialized_start=1177
-  _globals['_PROMPT']._serialized_end=1347
-  _globals['_MATCHREQUEST']._serialized_start=1349
-  _globals['_MATCHREQUEST']._serialized_end=1402
-  _globals['_MATCHRESPONSE']._serialized_start=1404
-  _globals['_MATCHRESPONSE']._serialized_end=1480
-  _globals['_PREFIXES']._serialized_start=1482
-  _globals['_PREFIXES']._serialized_end=1606
-  _globals['_ENGINEPREFIX']._serialized_start=1608
-  _globals['_ENGINEPREFIX']._serialized_end=1668
-  _globals['_PREFIX']._serialized_start=1670
-  _globals['_PREFIX']._serialized_end=1794
-  _globals['_ROUTEREQUEST']._serialized_start=1796
-  _globals['_ROUTEREQUEST']._serialized_end=1849
-  _globals['_ROUTERESPONSE']._serialized_start=1851
-  _globals['_ROUTERESPONSE']._serialized_end=1927
-  _globals['_DECISION']._serialized_start=1929
-  _globals['_DECISION']._serialized_end=2036
-  _globals['_ROUTERSERVICE']._serialized_start=2039
-  _globals['_ROUTERSERVICE']._serialized_end=2427
+  _globals['_INVENTORYRESPONSE']._serialized_end=738
+  _globals['_LOCATEREQUEST']._serialized_start=740
+  _globals['_LOCATEREQUEST']._serialized_end=812
+  _globals['_QUERY']._serialized_start=814
+  _globals['_QUERY']._serialized_end=867
+  _globals['_LOCATERESPONSE']._serialized_start=869
+  _globals['_LOCATERESPONSE']._serialized_end=981
+  _globals['_HOLDINGS']._serialized_start=983
+  _globals['_HOLDINGS']._serialized_end=1073
+  _globals['_HOLDING']._serialized_start=1075
+  _globals['_HOLDING']._serialized_end=1202
+  _globals['_PROMPT']._serialized_start=1205
+  _globals['_PROMPT']._serialized_end=1375
+  _globals['_MATCHREQUEST']._serialized_start=1377
+  _globals['_MATCHREQUEST']._serialized_end=1430
+  _globals['_MATCHRESPONSE']._serialized_start=1432
+  _globals['_MATCHRESPONSE']._serialized_end=1508
+  _globals['_PREFIXES']._serialized_start=1510
+  _globals['_PREFIXES']._serialized_end=1634
+  _globals['_ENGINEPREFIX']._serialized_start=1636
+  _globals['_ENGINEPREFIX']._serialized_end=1696
+  _globals['_PREFIX']._serialized_start=1698
+  _globals['_PREFIX']._serialized_end=1822
+  _globals['_ROUTEREQUEST']._serialized_start=1824
+  _globals['_ROUTEREQUEST']._serialized_end=1877
+  _globals['_ROUTERESPONSE']._serialized_start=1879
+  _globals['_ROUTERESPONSE']._serialized_end=1955
+  _globals['_DECISION']._serialized_start=1957
+  _globals['_DECISION']._serialized_end=2064
+  _globals['_ROUTERSERVICE']._serialized_start=2067
+  _globals['_ROUTERSERVICE']._serialized_end=2455
 # @@protoc_insertion_point(module_scope)

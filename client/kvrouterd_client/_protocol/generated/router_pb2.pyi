@@ -67,12 +67,14 @@ class Change(_message.Message):
     def __init__(self, shard: _Optional[_Union[_common_pb2.Shard, _Mapping]] = ..., tier: _Optional[_Union[_common_pb2.Tier, str]] = ..., added: _Optional[bytes] = ..., removed: _Optional[bytes] = ...) -> None: ...
 
 class InventoryResponse(_message.Message):
-    __slots__ = ("heartbeat_ms", "index_id")
+    __slots__ = ("heartbeat_ms", "index_id", "report_interval_ms")
     HEARTBEAT_MS_FIELD_NUMBER: _ClassVar[int]
     INDEX_ID_FIELD_NUMBER: _ClassVar[int]
+    REPORT_INTERVAL_MS_FIELD_NUMBER: _ClassVar[int]
     heartbeat_ms: int
     index_id: bytes
-    def __init__(self, heartbeat_ms: _Optional[int] = ..., index_id: _Optional[bytes] = ...) -> None: ...
+    report_interval_ms: int
+    def __init__(self, heartbeat_ms: _Optional[int] = ..., index_id: _Optional[bytes] = ..., report_interval_ms: _Optional[int] = ...) -> None: ...
 
 class LocateRequest(_message.Message):
     __slots__ = ("queries", "wants_tcp")
