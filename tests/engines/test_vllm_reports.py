@@ -57,6 +57,7 @@ def test_the_recipe_finds_a_prompts_pages_and_events(engine):
     server.complete(prompt, 1)
     eventually(lambda: found(node, prompt) == (3, 3))
     server.forget()
+    server.complete(new_prompt(5), 1)  # vLLM publishes events only with a step.
     eventually(lambda: found(node, prompt) == (3, 0))
 
 

@@ -7,6 +7,7 @@ import logging
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 from kvrouterd_client.connectors._core_namespace import adapter_digest, adapter_stamp
@@ -55,6 +56,8 @@ class Adapters:
         """vLLM tells no connector that it loads an adapter, and a reload may keep the id."""
         add_lora = engine_class.add_lora
 
+        # vLLM decodes the argument by its annotation.
+        @wraps(add_lora)
         def add_and_note(engine: Any, lora_request: Any) -> Any:
             if lora_request.lora_int_id in self._by_id and not lora_request.load_inplace:
                 return add_lora(engine, lora_request)
