@@ -58,6 +58,8 @@ class Plan:
     found: dict[Engine, Found] = field(default_factory=dict)
     # The engines that were sent the prompt so lately that the index may not know.
     just_sent: Collection[Any] = ()
+    # vLLM's decoder then reports the prefill engine's cached tokens, and not its own.
+    is_handed_off: bool = False
 
     def describe(self, option: Option) -> str:
         """For the response's header."""

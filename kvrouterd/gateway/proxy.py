@@ -63,6 +63,7 @@ class Proxy:
         if prefill := split_roles(plan):
             handoff = await self._prefills.run(plan, prefill)
         if handoff is not None:
+            plan.is_handed_off = bool(handoff)
             for option in plan.options:
                 option.peer_tokens = plan.prompt_tokens
             self._planner.rerank(plan)
@@ -184,6 +185,7 @@ class Proxy:
             engine.reports_cached_tokens
             and (found := plan.found.get(engine))
             and engine not in plan.just_sent
+            and not plan.is_handed_off
         ):
             page_tokens = found.report.recipe.page_tokens
             cached_tokens = usage.cached_tokens or 0

@@ -131,6 +131,7 @@ def test_a_long_prompt_is_computed_by_a_prefill_engine(cluster, simulate, has_ha
     assert second.get("kv_transfer_params") == ({"ticket": 7} if has_handoff else None)
     assert has_handoff or '"cached_tokens": 800' in reply.text
     assert "prefill" not in chat(gateway, "short").route
+    assert counted(gateway, "checks_total", outcome="wrong") == 0
     prefill.faults.add("busy")
     assert chat(gateway, text()).route.keys() == {"engine", "reason", "cached", "tokens"}
     assert counted(gateway, "prefills_total", outcome="failed") == 1
