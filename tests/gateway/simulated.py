@@ -157,6 +157,8 @@ class SimulatedEngine:
         await _until(self.may_start)
         tokens = self.tokenize(body)
         cached_tokens = await self._prefill(tokens, body, int(request.headers.get("x-data-parallel-rank", 0)))
+        if "ticket" in body.get("kv_transfer_params", {}):
+            cached_tokens = 0  # vLLM reports the prefill engine's count.
         usage = {
             "prompt_tokens": len(tokens) + ("miscount" in faults),
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
