@@ -37,7 +37,7 @@ def report_of(node):
 def found(node, tokens, salt="", adapter=None):
     """The leading pages that the recipe finds: in the fleet, and in the engine's own cache."""
     report = report_of(node)
-    hashes, name = prompt_hashes(report, tokens, salt, adapter), report.model.rpartition("@")[0]
+    hashes, name = prompt_hashes(report, tokens, salt, adapter), report.model.partition("@")[0]
     with RouterClient(node.router.listen, timeout=20) as router:
         stored = router.match(report.model, hashes.pages, tenant=report.tenant)
         in_events = router.match(name, hashes.events or hashes.pages, tenant=report.tenant)

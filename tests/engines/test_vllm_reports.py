@@ -126,7 +126,8 @@ def test_data_parallel_ranks_report_and_publish_apart(cluster, tmp_path):
     node = node_for_engine(cluster, cluster.router(), ranks=2)
     config = connector(node) | {"kv_role": "kv_producer"}
     model = tiny_model(tmp_path, "llama")
-    with server_with_events(tmp_path, model, node, config, "--data-parallel-size", "2") as server:
+    flags = "--data-parallel-size", "2", "--api-server-count", "1"
+    with server_with_events(tmp_path, model, node, config, *flags) as server:
         server.wait_ready()
         eventually(lambda: [each.failure for each in engines_of(node).event_sources] == ["", ""])
         listed = engines_of(node)

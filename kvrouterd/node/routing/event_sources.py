@@ -134,7 +134,7 @@ def _identities(settings: NodeSettings, reports: Sequence[EngineReport]) -> list
     common = {"tenant": "", "domain": "target", EVENT_HASH_FIELD: settings.engine}
     models = {settings.engine_model} - {""}
     told = {
-        (each.model.rsplit("@", 1)[0], each.tenant, each.recipe.engine, each.recipe.page_tokens)
+        (each.model.partition("@")[0], each.tenant, each.recipe.engine, each.recipe.page_tokens)
         for each in reports
     }
     if len(told) > 1:
@@ -165,7 +165,7 @@ def _with_place_of(endpoint: str, given: Sequence[str]) -> list[str]:
 
 
 def _replay_endpoint(events_endpoint: str, report: EngineReport) -> str:
-    """The host is always the operator's, so that no client can make the node dial another."""
+    """A TCP host is always the operator's, so that no client can make the node dial another machine."""
     replay = _for_rank(report.replay_endpoint, report.rank)
     if not (tcp := _TCP.fullmatch(replay)):
         return replay if replay.startswith("ipc://") else ""

@@ -78,7 +78,22 @@ def attend_to_latents(module):
     module.AttentionBackendRegistry.register("torch_native", module._dispatch_mla_subtype)
 
 
+def without_pinning(module):
+    """LoRA pins its small tensors whatever the device."""
+
+    def unpinned(make):
+        return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+    names = ("tensor", "zeros")
+    module.torch = torch = ModuleType("torch")
+    vars(torch).update(vars(sys.modules["torch"]))
+    vars(torch).update({name: unpinned(getattr(torch, name)) for name in names})
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
 PATCHES = {
+    "sglang.srt.lora.layers": without_pinning,
+    "sglang.srt.lora.backend.torch_backend": without_pinning,
     "sglang.srt.models.deepseek_common.attention_backend_handler": attend_to_latents,
     "sglang.srt.layers.attention.torch_native_backend": read_window_slots,
     "sglang.srt.models.gemma2": rename_gemma,
