@@ -122,7 +122,9 @@ def test_new_weights_are_reported(engine):
     eventually(lambda: report_of(node).model != before and found(node, prompt) == (3, 3))
 
 
-def test_data_parallel_ranks_report_and_publish_apart(cluster, tmp_path):
+def test_data_parallel_ranks_report_and_publish_apart(cluster, tmp_path, monkeypatch):
+    # With any value, ranks may share a NUMA node. With another, they would also be bound to cores.
+    monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "0")
     node = node_for_engine(cluster, cluster.router(), ranks=2)
     config = connector(node) | {"kv_role": "kv_producer"}
     model = tiny_model(tmp_path, "llama")
