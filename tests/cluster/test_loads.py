@@ -8,11 +8,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from kvrouterd.node.load.driver import Load, Loads, Receiver
+from kvrouterd.node.load.messages import OwnersFound
 from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers import owner, packing, reader, reply
 from kvrouterd.node.peers.links import Links
+from kvrouterd.node.peers.pulls import PullPlanner
 from kvrouterd.node.peers.transports import Transports
+from kvrouterd.node.routing.owners import Owner
 from kvrouterd.pools.pools import open_pools
 from kvrouterd.serving.hints import write_hint
 from kvrouterd_client._protocol.generated import common_pb2, engine_pb2, peer_pb2
@@ -278,6 +282,29 @@ def test_an_owner_packs_a_large_pull_off_the_event_loop_and_within_its_budget(mo
 
     with open_pools(tmp_path, 8 * MIB, {}, {}, 1, False, True) as pools:
         asyncio.run(scenario(pools))
+
+
+def test_an_owner_that_delivers_again_is_no_longer_asked_last(fleet, connect, tmp_path):
+    writer = Engine(connect(fleet.a), 1)
+    hashes, spec = writer.publish(1), writer.cache._layout.specs[0]
+    with RawSession(fleet.a) as session:
+        owner = Owner(session.welcome.incarnation, fleet.a.listen, spec.shard, np.ones(1, bool), 0)
+
+    async def scenario(transport):
+        metrics, memory, events = NodeMetrics(), Memory(pools, "lru", {}, lambda *_: None), asyncio.Queue()
+        transports = Transports(1, lambda: asyncio.sleep(0, transport))
+        links = Links(lambda *rest: reader.LinkToOwner(transports, metrics, *rest), transport.pace)
+        finder = SimpleNamespace(guess=lambda *_: OwnersFound([owner], is_partial=False))
+        loads = Loads(memory, links, PullPlanner(pools, transport.pace, False), finder, metrics)
+        links.suspect(owner.incarnation)
+        assert links.is_suspect(owner.incarnation, owner.address)
+        request = engine_pb2.Load(hashes=join_hashes(hashes), timeout_ms=20_000)
+        Load(loads, memory.shelves.of_spec(spec), request, Receiver(events.put_nowait)).start()
+        assert (await events.get())[0].HasField("chunk")
+        assert not links.is_suspect(owner.incarnation, owner.address)
+
+    with open_pools(tmp_path, 8 * MIB, {}, {}, 1, False, True) as pools:
+        with_transport(scenario)
 
 
 def test_an_idle_link_is_closed_and_is_no_failure(fleet, monkeypatch):

@@ -281,6 +281,8 @@ class Load:
             # A link's failure may have been found by another load, in the middle of its own step.
             self._loop.call_soon(self._handle, landed)
         else:
+            if piece.batch.link:
+                self._loads.links.trust(piece.batch.link.incarnation)
             self._report(piece, landed, self._handle)
 
     def _report(self, piece: ClaimedPiece, landed: m.Landed, tell: Callable[[m.Landed], None]) -> None:

@@ -55,6 +55,10 @@ class Links:
         if len(self._suspect_until_s) > _MAX_SUSPECTS:
             del self._suspect_until_s[next(iter(self._suspect_until_s))]
 
+    def trust(self, incarnation: int) -> None:
+        """It has delivered in time. Otherwise it would rank no better than an owner that is still failing."""
+        self._suspect_until_s.pop(incarnation, None)
+
     def _on_end(self, link: LinkToOwner) -> None:
         del self._links[link.incarnation, link.is_express]
         if link.in_flight_bytes:
