@@ -92,7 +92,7 @@ def report(cold: dict[str, Any], warm: dict[str, Any], moved_bytes: float, trans
         table.add_row("Load from the peer", f"{1000 * warm['seconds']:.0f} ms", style="bold")
     table.add_row("Tokens reused", f"{warm['reused_tokens']:,} of {warm['prompt_tokens']:,}")
     table.add_row("Bytes moved", f"{moved_bytes / 1e6:,.1f} MB")
-    table.add_row("Transport", f"UCX {transports}" if transports else "none")
+    table.add_row("Transport", f"UCX {transports}" if "/" in transports else transports or "none")
     if kernel := warm.get("kernel"):
         table.add_row("Copy kernel", "numpy, the slow fallback" if kernel == "numpy" else f"native, {kernel}")
     if from_model:

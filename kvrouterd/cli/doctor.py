@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import grpc
 
 from kvrouterd.cli import machine
 from kvrouterd.cli.daemons import prepare
@@ -31,6 +32,7 @@ from kvrouterd.node.peers.transports import Transports
 from kvrouterd.pools.topology import describe_devices
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
+from kvrouterd.serving.servers import tcp_listener
 from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open_channel
 from kvrouterd.transport.interface import frame
@@ -111,7 +113,7 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
         uses_tcp = settings.transport == "tcp"
         transports = Transports(1, start_ucx if settings.may_use_ucx else None, prefers_tcp=uses_tcp)
         if uses_tcp:
-            first = [Finding("transport", "ok", f"the kernel's TCP, on port {settings.tcp_port or 'any'}")]
+            first = [_check_tcp_port(settings, is_running=bool(node))]
         else:
             try:
                 first = _check_ucx(settings, await transports.ucx(), root)
@@ -130,6 +132,15 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
 
         peers = sorted({address for router in routers for address in router["nodes"]})
         return [*first, *findings, *await asyncio.gather(*map(check, peers))]
+
+
+def _check_tcp_port(settings: NodeSettings, is_running: bool) -> Finding:
+    if not is_running:
+        try:
+            tcp_listener(settings.listen.host, settings.tcp_port).close()
+        except StartupError as error:
+            return Finding("transport", "fail", str(error), "Free that port, or choose another.")
+    return Finding("transport", "ok", f"the kernel's TCP, on port {settings.tcp_port or 'any'}")
 
 
 def _check_ucx(settings: NodeSettings, transport: Transport, root: Path) -> list[Finding]:
@@ -219,7 +230,16 @@ async def _check_peer(address: str, transports: Transports, settings: NodeSettin
                     raise StreamError(cause)
                 chosen = endpoint.transports
     except (*STREAM_ERRORS, TimeoutError) as error:
-        return Finding("peer", "fail", f"{address}: {describe(error)}", f"{fixes[-1]}.")
+        # A refusal has its own cause.
+        is_refusal = isinstance(error, ValueError) or (
+            isinstance(error, grpc.aio.AioRpcError) and error.code() is grpc.StatusCode.INVALID_ARGUMENT
+        )
+        return Finding(
+            "peer",
+            "fail",
+            f"{address}: {describe(error)}",
+            "" if is_refusal or not fixes[-1] else f"{fixes[-1]}.",
+        )
     if settings.transport == "tcp" and not isinstance(endpoint, TcpEndpoint):
         return Finding(
             "peer", "warn", f"{address} answers over UCX, {chosen}", "Give it --transport tcp too."

@@ -202,12 +202,14 @@ def _problems_of(node: Report, fleet_has_pages: bool, has_company: bool) -> Iter
             "every page misses, since no node holds any",
             "Check that engines store, and that prompts fill a page.",
         )
-    elif node["hit_rate"] == 0:
+    elif node["hit_rate"] == 0 and not node["link_failures"]:
         yield (
             "no_hits",
             "every page has missed",
             "If prompts do share prefixes, give the engines one tenant, hash algorithm and hash seed.",
         )
+    for cause in node["link_failures"]:
+        yield "link_failed", f"it could not read from {cause}", "Run `kvrouterd doctor` there."
     for kernel, process_ids in clients_by_kernel(node).items():
         if kernel in SLOW_KERNEL_FIXES:
             yield (

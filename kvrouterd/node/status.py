@@ -89,6 +89,7 @@ class StatusService:
                 GetStatusResponse.Peer(address=link.address, transport=link.transports)
                 for link in self._links.live()
             ],
+            link_failures=self._links.failures(),
             routers=self._router_states(),
             lookup_pages=by("outcome", "lookup_pages_total"),
             load_pages=by("source", "load_pages_total"),

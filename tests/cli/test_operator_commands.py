@@ -193,6 +193,7 @@ def test_an_inventory_that_does_not_arrive_shows_in_status_and_metrics(cluster):
         ({"rdma_ports": 1}, "tcp_fallback"),
         ({"host_pool_numa_nodes": [0, 1]}, "far_pool"),
         ({"host_pool_numa_nodes": [], "devices": []}, None),
+        ({"load_pages": {"none": 5}, "link_failures": ["peer b:1: no progress"]}, "link_failed"),
         (
             {
                 "namespaces": [
@@ -212,6 +213,7 @@ def test_what_status_concludes(state, kind):
     node |= {
         "pools": [{"pages": 1}],
         "rdma_ports": 0,
+        "link_failures": [],
         "host_pool_numa_nodes": [0],
         "devices": [{"kind": "nic", "name": "eth0", "numa_node": 0}],
         "client_kernels": [{"process_id": 7, "kernels": ["avx2", "triton"]}],

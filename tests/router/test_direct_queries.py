@@ -19,8 +19,9 @@ from tests.support import MIB, Engine, frozen, kill
 
 
 @pytest.fixture
-def held(cluster, connect):
+def held(cluster, connect, monkeypatch):
     """A router, and the keys of eight pages that it knows."""
+    monkeypatch.setattr(query_stream, "_DIRECT_PATIENCE_S", 30)
     router = cluster.router()
     writer, reader = (Engine(connect(cluster.node(MIB, router)), 8) for _ in "ab")
     cluster.wait_ready()
@@ -104,6 +105,22 @@ def test_the_stream_takes_over_an_answer_that_is_too_long(held, cluster, connect
         while len(await ask(keys[:1])) < 5:
             await asyncio.sleep(0.01)
         assert await ask(keys) == [list(range(8000))] * 5 and carried() == 2
+
+    run(router, scenario)
+
+
+def test_the_stream_takes_over_a_query_that_is_lost_and_is_renewed_once_it_is_alone(held, monkeypatch):
+    router, keys = held
+    monkeypatch.setattr(query_stream, "_DIRECT_PATIENCE_S", 0.01)
+    monkeypatch.setattr(query_stream, "_RENEWAL_S", 0)
+
+    async def scenario(stream, ask, carried):
+        await connected(stream, ask, keys)
+        stream._direct._endpoint.send = lambda *_: None
+        assert await ask(keys) == [[0, 8]] and carried() == 2
+        stream._direct._endpoint.close()
+        while stream.failure != "it is being renewed":
+            await asyncio.sleep(0.001)
 
     run(router, scenario)
 

@@ -9,11 +9,18 @@ import pytest
 
 from kvrouterd.cli.cluster import free_address, start_child
 from kvrouterd.errors import StartupError
+from kvrouterd.serving.security import policy
 from tests.certificates import issue_certificates
 from tests.serving.test_security import NEW, OLD, as_flags, hint, share, token_file
 from tests.support import MIB, Engine, claimed, command, eventually, frozen, kill, restart, summary
 
 TCP = "--transport=tcp", "--tcp-port=0"
+
+
+@pytest.fixture(autouse=True)
+def own_policy(monkeypatch):
+    """A command sets the credentials of the whole process."""
+    monkeypatch.setattr(policy, "credentials", policy.credentials)
 
 
 def links(node):
@@ -27,7 +34,8 @@ def has_ucx(node):
 
 
 def peer_findings(router, *flags):
-    findings = json.loads(command("doctor", "--json", "--router", router.listen, *flags).stdout)
+    own = f"--state-dir={router.folder}/doctor", f"--listen={free_address()}"
+    findings = json.loads(command("doctor", "--json", "--router", router.listen, *own, *flags).stdout)
     return [each for each in findings if each["check"] in ("peer", "ucx", "transport")]
 
 
@@ -85,6 +93,10 @@ def test_with_tls_pages_are_encrypted_and_never_fall_back_unless_allowed(cluster
         result = reader.load(hashes).result()
         assert summary(result) == (0, "unavailable") and "--allow-plaintext-pages" in result.detail
         assert not links(node)
+        report = json.loads(
+            command("status", "--json", "--interval=200ms", f"--node={node.listen}", *secure).stdout
+        )
+        assert any("--allow-plaintext-pages" in each["what"] for each in report["problems"])
     restart(a, "--allow-plaintext-pages")
     share(connect, old, a)
     assert links(a) == {"tcp/lo": 1}
@@ -103,6 +115,7 @@ def test_the_port_is_known_and_serves_only_holders_of_the_token(cluster, connect
             stranger.recv(1)
     with pytest.raises(StartupError, match=f"{port}, the --tcp-port: Address already in use"):
         cluster.node(MIB, None, *TCP, f"--tcp-port={port}").wait_ready()
+    assert peer_findings(a, *TCP, f"--tcp-port={port}")[0]["level"] == "fail"
     checked = json.loads(command("config", "check", "node", "--json", "--listen=127.0.0.1:7410").stdout)
     assert checked["tcp-port"]["value"] == "7412"
     assert "drop one" in str(command("config", "check", "node", *TCP, "--require-rdma").exception)

@@ -4,6 +4,7 @@ import os
 import socket
 import ssl
 import struct
+import subprocess
 
 import numpy as np
 import pytest
@@ -192,7 +193,7 @@ def test_a_key_admits_one_connection_and_strangers_cannot_crowd_it_out(monkeypat
             key, arrival = stack.enter_context(listener.expecting())
             for _ in range(20):
                 stack.enter_context(socket.create_connection(("127.0.0.1", listener.port)))
-            with pytest.raises(TransportError, match=f"cannot connect to its port {listener.port}"):
+            with pytest.raises(TransportError, match=f"its port {listener.port} did not admit"):
                 await dial("127.0.0.1", listener.port, bytes(32), None)
             assert not arrival.done() and len(listener._admitting) <= 4
             stack.enter_context(await dial("127.0.0.1", listener.port, key, None))
@@ -203,6 +204,46 @@ def test_a_key_admits_one_connection_and_strangers_cannot_crowd_it_out(monkeypat
         assert len(os.listdir("/proc/self/fd")) <= descriptors
 
     uvloop.run(main())
+
+
+def test_an_intermediate_authority_is_enough(tmp_path):
+    issue_certificates(tmp_path)
+    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+    for rest in (
+        "-subj /CN=fleet -keyout fleet.key -out fleet.crt -CA ca.crt -CAkey ca.key"
+        " -addext keyUsage=keyCertSign",
+        "-subj /CN=kvrouterd -keyout tls.key -out tls.crt -CA fleet.crt -CAkey fleet.key"
+        " -addext basicConstraints=CA:false -addext subjectAltName=DNS:kvrouterd",
+    ):
+        subprocess.run(f"{new} {rest}".split(), cwd=tmp_path, check=True, capture_output=True)
+    files = {"tls_ca": "fleet.crt", "tls_cert": "tls.crt", "tls_key": "tls.key"}
+    tls = certificates(Credentials(**{name: tmp_path / file for name, file in files.items()}))
+    tls.server_context.verify_mode = ssl.CERT_REQUIRED
+
+    async def scenario(owner, connection):
+        assert owner.transports == "tcp+tls" and connection.getpeercert()
+
+    run(scenario, tls=tls)
+
+
+def test_either_wildcard_takes_both_kinds_of_address(monkeypatch):
+    """It listens on loopback all the same."""
+    asked, create_server = [], socket.create_server
+    monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: True)
+    monkeypatch.setattr(
+        socket,
+        "create_server",
+        lambda where, **how: (
+            asked.append((where[0], how["dualstack_ipv6"])) or create_server(("127.0.0.1", 0))
+        ),
+    )
+
+    async def main():
+        for host in ("0.0.0.0", "::", "127.0.0.1"):
+            Listener(host, 0, None).close()
+
+    uvloop.run(main())
+    assert asked == [("::", True), ("::", True), ("127.0.0.1", False)]
 
 
 def test_tls_refuses_another_authority_another_name_and_plain_text(tmp_path):

@@ -139,6 +139,8 @@ def _parse_certificates(
     contexts = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     for context in contexts:
         context.load_verify_locations(paths[0])
+        # As with gRPC, the fleet's CA may be an intermediate one.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         if len(paths) > 1:
             context.load_cert_chain(paths[1], paths[2], password="")
     return Certificates(authority, chain, key, *contexts)

@@ -282,7 +282,7 @@ class Load:
             self._loop.call_soon(self._handle, landed)
         else:
             if piece.batch.link:
-                self._loads.links.trust(piece.batch.link.incarnation)
+                self._loads.links.trust(piece.batch.link)
             self._report(piece, landed, self._handle)
 
     def _report(self, piece: ClaimedPiece, landed: m.Landed, tell: Callable[[m.Landed], None]) -> None:

@@ -10,6 +10,9 @@ from kvrouterd.transport.pace import Pace
 _SUSPICION_S = 10.0
 _PROBE_S = 1.0
 _MAX_SUSPECTS = 4096
+# For the status: how many owners' last failures are kept, and for how long.
+_MAX_FAILURES = 16
+_FAILURE_S = 60.0
 # A link's messages go in order, so behind this much a small load takes a link of its own.
 _BUSY_LINK_BYTES = 4 << 20
 
@@ -25,9 +28,15 @@ class Links:
         self._pace = pace
         self._links: dict[tuple[int, bool], LinkToOwner] = {}
         self._suspect_until_s: dict[int, float] = {}
+        # By address: the cause, and when.
+        self._failures: dict[str, tuple[str, float]] = {}
 
     def live(self) -> list[LinkToOwner]:
         return [link for link in self._links.values() if link.transports and not link.is_express]
+
+    def failures(self) -> list[str]:
+        """Why links have lately failed with pages in flight, to owners that have not delivered since."""
+        return [cause for cause, at_s in self._failures.values() if time.monotonic() - at_s < _FAILURE_S]
 
     def to(self, incarnation: int, address: str, is_express: bool = False) -> LinkToOwner:
         key = incarnation, is_express
@@ -55,11 +64,16 @@ class Links:
         if len(self._suspect_until_s) > _MAX_SUSPECTS:
             del self._suspect_until_s[next(iter(self._suspect_until_s))]
 
-    def trust(self, incarnation: int) -> None:
+    def trust(self, link: LinkToOwner) -> None:
         """It has delivered in time. Otherwise it would rank no better than an owner that is still failing."""
-        self._suspect_until_s.pop(incarnation, None)
+        self._suspect_until_s.pop(link.incarnation, None)
+        self._failures.pop(link.address, None)
 
     def _on_end(self, link: LinkToOwner) -> None:
         del self._links[link.incarnation, link.is_express]
         if link.in_flight_bytes:
             self.suspect(link.incarnation)
+            self._failures.pop(link.address, None)
+            self._failures[link.address] = link.failure or "", time.monotonic()
+            if len(self._failures) > _MAX_FAILURES:
+                del self._failures[next(iter(self._failures))]

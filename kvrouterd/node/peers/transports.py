@@ -14,7 +14,7 @@ from kvrouterd.serving import security
 from kvrouterd.serving.streams import StreamError, check_version, read
 from kvrouterd.transport.interface import Endpoint, TransportError
 from kvrouterd.transport.pinned_buffers import PinnedBuffers
-from kvrouterd.transport.tcp.connections import Listener, dial
+from kvrouterd.transport.tcp.connections import Listener, NotAdmittedError, dial
 from kvrouterd.transport.tcp.endpoint import TcpEndpoint
 from kvrouterd.transport.tcp.frames import PoolFile
 from kvrouterd.transport.ucx import Transport
@@ -90,7 +90,7 @@ class Transports:
         is_express: bool,
         on_step: Callable[[str], None],
     ) -> Dialled:
-        """The reader's side. `on_step` is told what to check if the link gets no further."""
+        """The reader's side. `on_step` is told what to check if the link gets no further, or nothing."""
         stub = peer_pb2_grpc.PeerServiceStub(channel)
         ours = self._greeting()
         ours.express = is_express
@@ -111,11 +111,14 @@ class Transports:
                 "gRPC works, but UCX does not: check UCX_NET_DEVICES, and open UCX_TCP_PORT_RANGE both ways"
             )
             return Dialled(call, protocol.connect(worker, theirs), theirs.pull_tag)
-        on_step(f"gRPC works, but its --tcp-port does not: open port {theirs.tcp_port} in the firewall")
+        on_step(f"gRPC works, but its --tcp-port does not: check that port {theirs.tcp_port} is open")
         try:
             connection = await dial(host, theirs.tcp_port, theirs.tcp_key, security.tls_client())
         except TransportError as error:
+            if isinstance(error, NotAdmittedError):
+                on_step("")
             raise StreamError(str(error)) from None
+        on_step("")
         return Dialled(call, TcpEndpoint(connection, None), theirs.pull_tag)
 
     @asynccontextmanager

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any
 
 import grpc
@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 _MAX_QUERIES = 4096
 _DIAL_S = 5.0
+_DIRECT_PATIENCE_S = 0.05
+_RENEWAL_S = 120.0
 
 
 class QueryStream:
@@ -50,6 +52,8 @@ class QueryStream:
         self._direct: DirectQueries | None = None
         # The query that is on that connection, if any.
         self._direct_query: tuple[Any, asyncio.Future[router_pb2.Holdings]] | None = None
+        self._late_timer: asyncio.TimerHandle | None = None
+        self._direct_ended = asyncio.Event()
         self._offer: asyncio.Future[router_pb2.LocateResponse] = asyncio.get_running_loop().create_future()
         self._task = spawn(self._run(address, start, request_type, configured))
 
@@ -63,6 +67,7 @@ class QueryStream:
         answer: asyncio.Future[router_pb2.Holdings] = loop.create_future()
         if self._direct and self._direct.try_ask(query):
             self._direct_query = query, answer
+            self._late_timer = loop.call_later(_DIRECT_PATIENCE_S, self._pass_to_stream)
         else:
             self._ask_on_stream(query, answer)
         timer = loop.call_later(timeout_s, _settle_with, answer, TimeoutError)
@@ -84,37 +89,41 @@ class QueryStream:
         self._outbox.put(query)
 
     def _on_direct_response(self, response: router_pb2.LocateResponse | None) -> None:
-        """If the answer was too long or the connection has ended, the stream takes the query over."""
         if response is None:
             self._direct = None
+            self._direct_ended.set()
         else:
             self.warming_up = response.warming_up
-        if not self._direct_query:
-            return
-        query, answer = self._direct_query
+            if self._direct_query and response.answers and not self._direct_query[1].done():
+                self._direct_query[1].set_result(response.answers[0])
+        self._pass_to_stream()
+
+    def _pass_to_stream(self) -> None:
+        """The stream takes over a query whose answer is too long or late, or whose connection has ended."""
+        if self._late_timer:
+            self._late_timer.cancel()
+        if self._direct_query and not self._direct_query[1].done():
+            self._ask_on_stream(*self._direct_query)
         self._direct_query = None
-        if answer.done():
-            return
-        if response is not None and response.answers:
-            answer.set_result(response.answers[0])
-        else:
-            self._ask_on_stream(query, answer)
 
     async def _connect_directly(self, host: str) -> None:
-        """If the port is out of reach, the stream goes on alone."""
+        """Without the connection the stream goes on alone for a while. Its successor gets a new key."""
         offer = await self._offer
-        with ExitStack() as stack:
-            try:
-                async with asyncio.timeout(_DIAL_S):
-                    connection = await dial(host, offer.tcp_port, offer.tcp_key, security.tls_client())
-                endpoint = stack.enter_context(closing(TcpEndpoint(connection, None)))
+        try:
+            async with asyncio.timeout(_DIAL_S):
+                connection = await dial(host, offer.tcp_port, offer.tcp_key, security.tls_client())
+            with closing(TcpEndpoint(connection, None)) as endpoint:
                 self._direct = DirectQueries(endpoint, self._on_direct_response)
-            except (TransportError, TimeoutError) as error:
-                log.info(
-                    "lookups are slower, since the --tcp-port of router %s, %d, is out of reach: %s",
-                    *(host, offer.tcp_port, describe(error)),
-                )
-            await asyncio.Event().wait()
+                await self._direct_ended.wait()
+        except (TransportError, TimeoutError) as error:
+            log.info(
+                "lookups are slower without the --tcp-port of router %s, %d: %s",
+                *(host, offer.tcp_port, describe(error)),
+            )
+        await asyncio.sleep(_RENEWAL_S)
+        while self._waiting:
+            await asyncio.sleep(_DIRECT_PATIENCE_S)
+        self.fail("it is being renewed")
 
     async def _run(
         self, address: Address, start: Callable[[grpc.aio.Channel], Any], request_type: Any, configured: bool

@@ -20,9 +20,14 @@ Value = TypeVar("Value")
 _KEY_BYTES = 32
 _ADMITTED = b"\1"
 _ADMISSION_S = 5.0
+_KEEPALIVE_S = 30
 # Connections that have yet to show a key. The oldest makes way, so strangers cannot keep a peer out.
 _MAX_UNADMITTED = 256
 _DISCARD_UNSENT = struct.pack("ii", 1, 0)
+
+
+class NotAdmittedError(TransportError):
+    """The port can be reached, but the handshake failed."""
 
 
 class Listener:
@@ -30,9 +35,12 @@ class Listener:
 
     def __init__(self, host: str, port: int, tls_context: Callable[[], ssl.SSLContext] | None) -> None:
         """Raises OSError if it cannot listen."""
+        # As with gRPC, either wildcard takes both kinds of address.
+        takes_both = host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6()
+        host = "::" if takes_both else host
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._socket = socket.create_server(
-            (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::"
+            (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=takes_both
         )
         _prepare(self._socket)
         self.port: int = self._socket.getsockname()[1]
@@ -99,8 +107,12 @@ class Listener:
 async def dial(host: str, port: int, key: bytes, tls: tuple[ssl.SSLContext, str] | None) -> socket.socket:
     """`tls` has the name that the listener's certificate must have. Raises TransportError."""
     try:
+        connection = await _connect(host, port)
+    except OSError as error:
+        raise TransportError(f"cannot connect to its port {port}: {describe(error)}") from None
+    try:
         with contextlib.ExitStack() as failure:
-            connection = failure.enter_context(await _connect(host, port))
+            failure.enter_context(connection)
             if tls:
                 connection = tls[0].wrap_socket(
                     connection, server_hostname=tls[1], do_handshake_on_connect=False
@@ -112,7 +124,10 @@ async def dial(host: str, port: int, key: bytes, tls: tuple[ssl.SSLContext, str]
             failure.pop_all()
             return connection
     except OSError as error:
-        raise TransportError(f"cannot connect to its port {port}: {describe(error)}") from None
+        advice = "check --tls-* at both ends" if tls else "is that port another program's?"
+        raise NotAdmittedError(
+            f"its port {port} did not admit this end: {describe(error)} ({advice})"
+        ) from None
 
 
 async def _connect(host: str, port: int) -> socket.socket:
@@ -135,6 +150,10 @@ async def _connect(host: str, port: int) -> socket.socket:
 def _prepare(connection: socket.socket) -> None:
     connection.setblocking(False)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # So that a firewall does not forget an idle connection.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _KEEPALIVE_S)
     # BBR paces with a timer, and stalls now and then to probe. Bursts within a cluster lose a fifth to that.
     if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
         with contextlib.suppress(OSError):  # The system does not allow it.

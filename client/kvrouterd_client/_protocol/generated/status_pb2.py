@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/status.proto\x12\x0ckvrouterd.v1\"\x12\n\x10GetStatusRequest\"\xd3\x0b\n\x11GetStatusResponse\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12\x12\n\nrdma_ports\x18\x04 \x01(\r\x12\x0f\n\x07\x63lients\x18\x05 \x01(\r\x12\x33\n\x05pools\x18\x06 \x03(\x0b\x32$.kvrouterd.v1.GetStatusResponse.Pool\x12=\n\nnamespaces\x18\x07 \x03(\x0b\x32).kvrouterd.v1.GetStatusResponse.Namespace\x12\x33\n\x05peers\x18\x08 \x03(\x0b\x32$.kvrouterd.v1.GetStatusResponse.Peer\x12\x37\n\x07routers\x18\t \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Router\x12\x46\n\x0clookup_pages\x18\n \x03(\x0b\x32\x30.kvrouterd.v1.GetStatusResponse.LookupPagesEntry\x12\x42\n\nload_pages\x18\x0b \x03(\x0b\x32..kvrouterd.v1.GetStatusResponse.LoadPagesEntry\x12J\n\x0etransfer_bytes\x18\x0c \x03(\x0b\x32\x32.kvrouterd.v1.GetStatusResponse.TransferBytesEntry\x12;\n\x06stores\x18\r \x03(\x0b\x32+.kvrouterd.v1.GetStatusResponse.StoresEntry\x12\x19\n\x11\x63hecksum_failures\x18\x0e \x01(\x04\x12\x15\n\rpeer_failures\x18\x0f \x01(\x04\x12>\n\x0e\x63lient_kernels\x18\x10 \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Client\x12\x37\n\x07\x64\x65vices\x18\x11 \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Device\x12\x1c\n\x14host_pool_numa_nodes\x18\x12 \x03(\r\x1a\x66\n\x04Pool\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\r\n\x05pages\x18\x04 \x01(\x04\x12\x15\n\revicted_pages\x18\x05 \x01(\x04\x1a\x96\x01\n\tNamespace\x12I\n\x08identity\x18\x01 \x03(\x0b\x32\x37.kvrouterd.v1.GetStatusResponse.Namespace.IdentityEntry\x12\r\n\x05pages\x18\x02 \x01(\x04\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x1a?\n\x06Router\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0blag_seconds\x18\x02 \x01(\x01\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x1a-\n\x06\x43lient\x12\x12\n\nprocess_id\x18\x01 \x01(\r\x12\x0f\n\x07kernels\x18\x02 \x03(\t\x1a\x37\n\x06\x44\x65vice\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tnuma_node\x18\x03 \x01(\x05\x1a\x32\n\x10LookupPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0eLoadPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x34\n\x12TransferBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0bStoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32]\n\rStatusService\x12L\n\tGetStatus\x12\x1e.kvrouterd.v1.GetStatusRequest\x1a\x1f.kvrouterd.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/status.proto\x12\x0ckvrouterd.v1\"\x12\n\x10GetStatusRequest\"\xea\x0b\n\x11GetStatusResponse\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12\x12\n\nrdma_ports\x18\x04 \x01(\r\x12\x0f\n\x07\x63lients\x18\x05 \x01(\r\x12\x33\n\x05pools\x18\x06 \x03(\x0b\x32$.kvrouterd.v1.GetStatusResponse.Pool\x12=\n\nnamespaces\x18\x07 \x03(\x0b\x32).kvrouterd.v1.GetStatusResponse.Namespace\x12\x33\n\x05peers\x18\x08 \x03(\x0b\x32$.kvrouterd.v1.GetStatusResponse.Peer\x12\x37\n\x07routers\x18\t \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Router\x12\x46\n\x0clookup_pages\x18\n \x03(\x0b\x32\x30.kvrouterd.v1.GetStatusResponse.LookupPagesEntry\x12\x42\n\nload_pages\x18\x0b \x03(\x0b\x32..kvrouterd.v1.GetStatusResponse.LoadPagesEntry\x12J\n\x0etransfer_bytes\x18\x0c \x03(\x0b\x32\x32.kvrouterd.v1.GetStatusResponse.TransferBytesEntry\x12;\n\x06stores\x18\r \x03(\x0b\x32+.kvrouterd.v1.GetStatusResponse.StoresEntry\x12\x19\n\x11\x63hecksum_failures\x18\x0e \x01(\x04\x12\x15\n\rpeer_failures\x18\x0f \x01(\x04\x12\x15\n\rlink_failures\x18\x14 \x03(\t\x12>\n\x0e\x63lient_kernels\x18\x10 \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Client\x12\x37\n\x07\x64\x65vices\x18\x11 \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Device\x12\x1c\n\x14host_pool_numa_nodes\x18\x12 \x03(\r\x1a\x66\n\x04Pool\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\r\n\x05pages\x18\x04 \x01(\x04\x12\x15\n\revicted_pages\x18\x05 \x01(\x04\x1a\x96\x01\n\tNamespace\x12I\n\x08identity\x18\x01 \x03(\x0b\x32\x37.kvrouterd.v1.GetStatusResponse.Namespace.IdentityEntry\x12\r\n\x05pages\x18\x02 \x01(\x04\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x1a?\n\x06Router\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0blag_seconds\x18\x02 \x01(\x01\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x1a-\n\x06\x43lient\x12\x12\n\nprocess_id\x18\x01 \x01(\r\x12\x0f\n\x07kernels\x18\x02 \x03(\t\x1a\x37\n\x06\x44\x65vice\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tnuma_node\x18\x03 \x01(\x05\x1a\x32\n\x10LookupPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0eLoadPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x34\n\x12TransferBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0bStoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32]\n\rStatusService\x12L\n\tGetStatus\x12\x1e.kvrouterd.v1.GetStatusRequest\x1a\x1f.kvrouterd.v1.GetStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,29 +44,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSREQUEST']._serialized_start=43
   _globals['_GETSTATUSREQUEST']._serialized_end=61
   _globals['_GETSTATUSRESPONSE']._serialized_start=64
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1555
-  _globals['_GETSTATUSRESPONSE_POOL']._serialized_start=884
-  _globals['_GETSTATUSRESPONSE_POOL']._serialized_end=986
-  _globals['_GETSTATUSRESPONSE_NAMESPACE']._serialized_start=989
-  _globals['_GETSTATUSRESPONSE_NAMESPACE']._serialized_end=1139
-  _globals['_GETSTATUSRESPONSE_NAMESPACE_IDENTITYENTRY']._serialized_start=1092
-  _globals['_GETSTATUSRESPONSE_NAMESPACE_IDENTITYENTRY']._serialized_end=1139
-  _globals['_GETSTATUSRESPONSE_PEER']._serialized_start=1141
-  _globals['_GETSTATUSRESPONSE_PEER']._serialized_end=1183
-  _globals['_GETSTATUSRESPONSE_ROUTER']._serialized_start=1185
-  _globals['_GETSTATUSRESPONSE_ROUTER']._serialized_end=1248
-  _globals['_GETSTATUSRESPONSE_CLIENT']._serialized_start=1250
-  _globals['_GETSTATUSRESPONSE_CLIENT']._serialized_end=1295
-  _globals['_GETSTATUSRESPONSE_DEVICE']._serialized_start=1297
-  _globals['_GETSTATUSRESPONSE_DEVICE']._serialized_end=1352
-  _globals['_GETSTATUSRESPONSE_LOOKUPPAGESENTRY']._serialized_start=1354
-  _globals['_GETSTATUSRESPONSE_LOOKUPPAGESENTRY']._serialized_end=1404
-  _globals['_GETSTATUSRESPONSE_LOADPAGESENTRY']._serialized_start=1406
-  _globals['_GETSTATUSRESPONSE_LOADPAGESENTRY']._serialized_end=1454
-  _globals['_GETSTATUSRESPONSE_TRANSFERBYTESENTRY']._serialized_start=1456
-  _globals['_GETSTATUSRESPONSE_TRANSFERBYTESENTRY']._serialized_end=1508
-  _globals['_GETSTATUSRESPONSE_STORESENTRY']._serialized_start=1510
-  _globals['_GETSTATUSRESPONSE_STORESENTRY']._serialized_end=1555
-  _globals['_STATUSSERVICE']._serialized_start=1557
-  _globals['_STATUSSERVICE']._serialized_end=1650
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1578
+  _globals['_GETSTATUSRESPONSE_POOL']._serialized_start=907
+  _globals['_GETSTATUSRESPONSE_POOL']._serialized_end=1009
+  _globals['_GETSTATUSRESPONSE_NAMESPACE']._serialized_start=1012
+  _globals['_GETSTATUSRESPONSE_NAMESPACE']._serialized_end=1162
+  _globals['_GETSTATUSRESPONSE_NAMESPACE_IDENTITYENTRY']._serialized_start=1115
+  _globals['_GETSTATUSRESPONSE_NAMESPACE_IDENTITYENTRY']._serialized_end=1162
+  _globals['_GETSTATUSRESPONSE_PEER']._serialized_start=1164
+  _globals['_GETSTATUSRESPONSE_PEER']._serialized_end=1206
+  _globals['_GETSTATUSRESPONSE_ROUTER']._serialized_start=1208
+  _globals['_GETSTATUSRESPONSE_ROUTER']._serialized_end=1271
+  _globals['_GETSTATUSRESPONSE_CLIENT']._serialized_start=1273
+  _globals['_GETSTATUSRESPONSE_CLIENT']._serialized_end=1318
+  _globals['_GETSTATUSRESPONSE_DEVICE']._serialized_start=1320
+  _globals['_GETSTATUSRESPONSE_DEVICE']._serialized_end=1375
+  _globals['_GETSTATUSRESPONSE_LOOKUPPAGESENTRY']._serialized_start=1377
+  _globals['_GETSTATUSRESPONSE_LOOKUPPAGESENTRY']._serialized_end=1427
+  _globals['_GETSTATUSRESPONSE_LOADPAGESENTRY']._serialized_start=1429
+  _globals['_GETSTATUSRESPONSE_LOADPAGESENTRY']._serialized_end=1477
+  _globals['_GETSTATUSRESPONSE_TRANSFERBYTESENTRY']._serialized_start=1479
+  _globals['_GETSTATUSRESPONSE_TRANSFERBYTESENTRY']._serialized_end=1531
+  _globals['_GETSTATUSRESPONSE_STORESENTRY']._serialized_start=1533
+  _globals['_GETSTATUSRESPONSE_STORESENTRY']._serialized_end=1578
+  _globals['_STATUSSERVICE']._serialized_start=1580
+  _globals['_STATUSSERVICE']._serialized_end=1673
 # @@protoc_insertion_point(module_scope)

@@ -10,7 +10,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("address", "version", "uptime_seconds", "rdma_ports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures", "client_kernels", "devices", "host_pool_numa_nodes")
+    __slots__ = ("address", "version", "uptime_seconds", "rdma_ports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures", "link_failures", "client_kernels", "devices", "host_pool_numa_nodes")
     class Pool(_message.Message):
         __slots__ = ("tier", "capacity_bytes", "used_bytes", "pages", "evicted_pages")
         TIER_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +113,7 @@ class GetStatusResponse(_message.Message):
     STORES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FAILURES_FIELD_NUMBER: _ClassVar[int]
     PEER_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    LINK_FAILURES_FIELD_NUMBER: _ClassVar[int]
     CLIENT_KERNELS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     HOST_POOL_NUMA_NODES_FIELD_NUMBER: _ClassVar[int]
@@ -131,7 +132,8 @@ class GetStatusResponse(_message.Message):
     stores: _containers.ScalarMap[str, int]
     checksum_failures: int
     peer_failures: int
+    link_failures: _containers.RepeatedScalarFieldContainer[str]
     client_kernels: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Client]
     devices: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Device]
     host_pool_numa_nodes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., rdma_ports: _Optional[int] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ..., client_kernels: _Optional[_Iterable[_Union[GetStatusResponse.Client, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[GetStatusResponse.Device, _Mapping]]] = ..., host_pool_numa_nodes: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., rdma_ports: _Optional[int] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ..., link_failures: _Optional[_Iterable[str]] = ..., client_kernels: _Optional[_Iterable[_Union[GetStatusResponse.Client, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[GetStatusResponse.Device, _Mapping]]] = ..., host_pool_numa_nodes: _Optional[_Iterable[int]] = ...) -> None: ...
