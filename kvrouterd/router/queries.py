@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from kvrouterd.router.directory import Directory
-from kvrouterd.router.holdings import Held, Holdings, holdings_of
-from kvrouterd.router.index import Matches, by_holder, leading_ones, page_runs, set_bits
-from kvrouterd.router.roster import Holder, Member, Roster
+from kvrouterd.router.holdings import by_member, holdings_of
+from kvrouterd.router.matches import Matches, page_runs, set_bits
+from kvrouterd.router.prefixes import prefixes_of
+from kvrouterd.router.roster import Holder, Roster
 from kvrouterd.router.scoring import WEIGHED_TOKENS, Choice, Scorer
 from kvrouterd.serving.hints import write_hint
 from kvrouterd.serving.weights import Weights
+from kvrouterd_client._protocol import kernel
 from kvrouterd_client._protocol.generated import common_pb2, router_pb2
 from kvrouterd_client._protocol.identity import (
     EVENT_HASH_FIELD,
@@ -26,13 +28,15 @@ from kvrouterd_client._protocol.wire import (
     MAX_IDENTITY_BYTES,
     MAX_REQUEST_PAGES,
     Bytes,
+    Digests,
     count_hashes,
     unpack_digests,
 )
 
+# Up to here, an object for each hash costs less than numpy's calls.
+_FEW_HASHES = 1024
 _ENGINE = common_pb2.TIER_ENGINE
 _KIND_OF_PROMPT = attrgetter("model", "tenant", "page_tokens", "hashes.hash_bytes", "event_hashes.hash_bytes")
-_IN_PREFIX = attrgetter("in_prefix")
 
 
 class _Found(NamedTuple):
@@ -43,41 +47,47 @@ class _Found(NamedTuple):
 
 
 class Queries:
-    """Each call takes a batch, since the directory answers many keys for little more than a few."""
+    """Each call takes a batch, since the directory answers many keys for little more than a few.
+
+    The answers are serialized Holdings, Prefixes and Decision messages. Large ones are joined from parts.
+    """
 
     def __init__(self, directory: Directory, weights: Weights) -> None:
         self._directory, self._scorer = directory, Scorer(weights)
 
-    async def locate(self, queries: Sequence[router_pb2.Query]) -> list[router_pb2.Holdings]:
+    async def locate(self, queries: Sequence[router_pb2.Query]) -> list[bytes]:
         keys = [unpack_digests(query.keys) for query in queries]
         if (most := max(map(len, keys))) > MAX_REQUEST_PAGES:
             raise ValueError(f"{most} keys exceed the limit of {MAX_REQUEST_PAGES} for one query")
         found = await self._directory.match(np.concatenate(keys) if keys[1:] else keys[0], map(len, keys))
         roster = await self._directory.roster()
         answers = [_located(roster, matches) for matches in found]
-        for query, answer in zip(queries, answers, strict=True):
-            if not answer.holdings and (rival := await self._rival(roster, query)):
-                answer.rival.fields.update(rival)
+        for number, query in enumerate(queries):
+            if not answers[number] and (rival := await self._rival(roster, query)):
+                answers[number] = router_pb2.Holdings(rival={"fields": rival}).SerializeToString()
         return answers
 
-    async def match(self, prompts: Sequence[router_pb2.Prompt]) -> list[router_pb2.Prefixes]:
+    async def match(self, prompts: Sequence[router_pb2.Prompt]) -> list[bytes]:
         roster = await self._directory.roster()
         return [
-            _prefixes(*holdings_of(roster, (each.matches for each in found)))
+            prefixes_of(roster, holdings_of(roster, [each.matches for each in found]))
             for found in await self._find(roster, prompts)
         ]
 
-    async def route(self, prompts: Sequence[router_pb2.Prompt]) -> list[router_pb2.Decision]:
+    async def route(self, prompts: Sequence[router_pb2.Prompt]) -> list[bytes]:
         roster = await self._directory.roster()
         found = await self._find(roster, prompts)
-        return [self._decide(roster, prompt, each) for prompt, each in zip(prompts, found, strict=True)]
+        return [
+            self._decide(roster, prompt, each).SerializeToString()
+            for prompt, each in zip(prompts, found, strict=True)
+        ]
 
     async def _rival(self, roster: Roster, query: router_pb2.Query) -> dict[str, str] | None:
         for namespace, identity in roster.namespaces_of(query.family):
             if EVENT_HASH_FIELD not in identity:
                 keys = router_keys(padded(query.probes[:2]), namespace)
                 (found,) = await self._directory.match(keys, [len(keys)])
-                if any(map(roster.cohorts, found)):
+                if not roster.holders.keys().isdisjoint(found.holders.tolist()):
                     return identity
         return None
 
@@ -91,9 +101,7 @@ class Queries:
         candidates = [member for member in candidates if not member.engines_are_down]
         if not candidates:
             return router_pb2.Decision()
-        held: dict[Member, Held] = {}
-        for members, pages in holdings_of(roster, (each.matches for each in found))[0]:
-            held |= dict.fromkeys(members, pages)
+        held = by_member(roster, holdings_of(roster, [each.matches for each in found]))
         choice = self._scorer.choose(
             candidates, held, time.monotonic(), prompt.page_tokens or _page_tokens(found)
         )
@@ -125,7 +133,7 @@ class Queries:
                 asked = hashes
                 if EVENT_HASH_FIELD in identity:
                     asked = event_hashes[:, EVENT_HASH_PARTS.get(identity[EVENT_HASH_FIELD], slice(None))]
-                matches = await self._directory.match(router_keys(asked, namespace), lengths)
+                matches = await self._directory.match(_keys(asked, namespace), lengths)
                 for of_prompt, each in zip(found, matches, strict=True):
                     of_prompt.append(_Found(identity, each))
             answers += found
@@ -138,43 +146,30 @@ def _stacked(joined: list[bytes], hash_bytes: int) -> tuple[Bytes, list[int]]:
     return np.frombuffer(b"".join(joined), np.uint8).reshape(-1, hash_bytes), lengths
 
 
+def _keys(hashes: Bytes, namespace: bytes) -> Digests:
+    if kernel.INSTRUCTION_SETS and len(hashes) <= _FEW_HASHES:
+        listed = np.ascontiguousarray(hashes).view(f"V{hashes.shape[1]}").ravel().tolist()
+        return np.frombuffer(kernel.extension.router_keys(listed, namespace), np.uint64)
+    return router_keys(hashes, namespace)
+
+
 def _page_tokens(found: list[_Found]) -> int:
     """The page size of a prompt that names none: that of a namespace with its pages, or else of any."""
-    for identity, _ in sorted(found, key=lambda each: not each.matches):
+    for identity, _ in sorted(found, key=lambda each: not len(each.matches.holders)):
         given = identity.get("page_tokens", "")
         if given.isdecimal() and len(given) < 10 and int(given):
             return int(given)
     return WEIGHED_TOKENS
 
 
-def _located(roster: Roster, matches: Matches) -> router_pb2.Holdings:
+def _located(roster: Roster, matches: Matches) -> bytes:
     parts, holders = [], roster.holders
-    for number, pages in by_holder(matches).items():
+    for number, runs in zip(matches.holders.tolist(), page_runs(matches.rows, matches.cuts), strict=True):
         if (holder := holders.get(number)) and holder.tier != _ENGINE:
-            if holder.last_located[0] != pages:
-                holder.last_located = pages, _holding_bytes(holder, pages)
+            if holder.last_located[0] != runs:
+                holder.last_located = runs, _holding_bytes(holder, runs)
             parts.append(holder.last_located[1])
-    return router_pb2.Holdings.FromString(b"".join(parts))
-
-
-def _prefixes(holdings: Holdings, engines: dict[int, Holdings]) -> router_pb2.Prefixes:
-    answer, fetchable = router_pb2.Prefixes(), 0
-    for members, (engine, pools, memory, gpu) in holdings:
-        fetchable |= pools
-        prefix = answer.prefixes.add()
-        prefix.MergeFromString(b"".join(map(_IN_PREFIX, members)))
-        prefix.host_pages, prefix.disk_pages = leading_ones(memory), leading_ones(pools)
-        prefix.held_pages = (engine | pools).bit_count()
-        if engine or gpu:
-            prefix.engine_pages, prefix.gpu_pages = leading_ones(engine), leading_ones(gpu)
-    for number, entries in engines.items():
-        for members, held in entries:
-            if pages := leading_ones(held[0]):
-                answer.engine_prefixes.add(
-                    nodes=[each.address for each in members], number=number, pages=pages
-                )
-    answer.fleet_pages = leading_ones(fetchable)
-    return answer
+    return b"".join(parts)
 
 
 def _check_names(model: str, tenant: str) -> None:
@@ -184,11 +179,11 @@ def _check_names(model: str, tenant: str) -> None:
         raise ValueError(f"model and tenant together exceed {MAX_IDENTITY_BYTES} characters")
 
 
-def _holding_bytes(holder: Holder, pages: int) -> bytes:
+def _holding_bytes(holder: Holder, runs: tuple[int, ...]) -> bytes:
     """A Holdings message of one entry. Joined, such messages read as one."""
     message = router_pb2.Holdings()
     message.holdings.add(
-        node=holder.member.node, shard=holder.shard.to_message(), tier=holder.tier, runs=page_runs(pages)
+        node=holder.member.node, shard=holder.shard.to_message(), tier=holder.tier, runs=runs
     )
     return message.SerializeToString()
 
