@@ -90,7 +90,10 @@ def test_either_way_reads_what_the_other_wrote_in_a_table(random):
     # Enough for the table to grow, and some in one bucket, so that they spill.
     universe = random.integers(1, 2**64, 3000, dtype=np.uint64)
     universe[:30] = universe[:30] << np.uint64(20) | np.uint64(1)
-    table, expected = Table(), np.zeros(len(universe), np.uint32)
+    # A table reserves room for the machine's memory, and ASan would mark all of that.
+    with patch("os.sysconf", return_value=256):
+        table = Table()
+    expected = np.zeros(len(universe), np.uint32)
     for _ in range(5):
         chosen = random.permutation(len(universe))[: random.integers(len(universe))]
         old, places = either(table.find, universe[chosen])
