@@ -7,6 +7,12 @@ from kvrouterd.serving.recipes import Adapter
 from kvrouterd_client._protocol.generated.common_pb2 import EngineReport
 
 
+def names_of(report: EngineReport) -> set[str]:
+    """What an operator may call its model: as registered or as served, each with or without the revision."""
+    bare = report.model.rsplit("@", 1)[0]
+    return {name + end for name in (bare, *report.served_names) for end in ("", report.model[len(bare) :])}
+
+
 @dataclass(eq=False)
 class Server:
     """One URL, as its own answers describe it."""

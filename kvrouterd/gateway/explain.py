@@ -5,10 +5,12 @@ from typing import Any
 from aiohttp import web
 from google.protobuf.json_format import MessageToDict
 
+from kvrouterd.gateway.engine import names_of
 from kvrouterd.gateway.planner import Plan, Planner
 from kvrouterd.gateway.prefill import split_roles
 from kvrouterd.gateway.problems import Problems
 from kvrouterd.gateway.request import CHAT, COMPLETIONS, RefusalError, Request
+from kvrouterd.gateway.tokens import model_of
 
 
 async def explain(planner: Planner, body: bytes) -> dict[str, Any]:
@@ -17,7 +19,15 @@ async def explain(planner: Planner, body: bytes) -> dict[str, Any]:
     request.path = CHAT if "messages" in request.fields else COMPLETIONS
     if not request.messages and not request.fields.get("prompt"):
         raise RefusalError(400, "invalid_body", "a request needs `messages` or `prompt`")
-    plan = await planner.plan(request, planner.engines_for(request.model))
+    # An operator may name the model as it is registered, which its engines do not know.
+    healthy = planner.engines_for("")
+    named = [each for each in healthy if each.report and request.model in names_of(each.report)]
+    if named and not any(each.serves(request.model) for each in healthy):
+        request.fields["model"] = model_of(named[0])
+        engines = named
+    else:
+        engines = planner.engines_for(request.model)
+    plan = await planner.plan(request, engines)
     prefill = split_roles(plan)
     return {
         "prompt_tokens": plan.prompt_tokens,

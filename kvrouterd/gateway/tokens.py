@@ -48,7 +48,7 @@ class Tokens:
             return request.prompt
         model = model_of(engine)
         local = self._local.get(model) or self._local.get("")
-        if local and model not in self.differences and _is_simple(request):
+        if local and model not in self.differences and is_simple(request):
             try:
                 tokens = await asyncio.get_running_loop().run_in_executor(
                     self._threads, local.encode, request
@@ -63,7 +63,7 @@ class Tokens:
         if time.monotonic() < self._resting_until_s.get(model, 0):
             return None
         try:
-            tokens = await self._ask(request, engine)
+            tokens = await engine_tokens(self._upstream, request, engine.server.url)
         except EngineError as error:
             # The request itself may be at fault, and its own reply will say so.
             if error.status not in (400, 401, 403, 422):
@@ -81,7 +81,7 @@ class Tokens:
 
     async def _compare(self, tokens: list[int], request: Request, engine: Engine) -> None:
         try:
-            theirs = await self._ask(request, engine)
+            theirs = await engine_tokens(self._upstream, request, engine.server.url)
         except EngineError:
             return  # The replies' counts still check it.
         if theirs != tokens:
@@ -89,19 +89,21 @@ class Tokens:
                 f"--tokenizer gave {len(tokens)} tokens, and engine {engine.name} {len(theirs)} other ones"
             )
 
-    async def _ask(self, request: Request, engine: Engine) -> list[int]:
-        fields = request.fields
-        body: dict[str, Any] = {name: fields[name] for name in _TOKENIZE_FIELDS if name in fields}
-        if request.path == CHAT:
-            body["messages"] = request.messages
-            body |= {name: fields[name] for name in (*_TEMPLATE_FIELDS, "tool_choice") if name in fields}
-        else:
-            body["prompt"] = request.prompt
-        url = f"{engine.server.url}/tokenize"
-        tokens = (await self._upstream.call(url, body, TOKENIZE_TIMEOUT_S, request.headers)).get("tokens")
-        if not isinstance(tokens, list) or set(map(type, tokens)) - {int}:
-            raise EngineError(f"{url} gave no tokens")
-        return tokens
+
+async def engine_tokens(upstream: Upstream, request: Request, engine_url: str) -> list[int]:
+    """Raises EngineError."""
+    fields = request.fields
+    body: dict[str, Any] = {name: fields[name] for name in _TOKENIZE_FIELDS if name in fields}
+    if request.path == CHAT:
+        body["messages"] = request.messages
+        body |= {name: fields[name] for name in (*_TEMPLATE_FIELDS, "tool_choice") if name in fields}
+    else:
+        body["prompt"] = request.prompt
+    url = f"{engine_url}/tokenize"
+    tokens = (await upstream.call(url, body, TOKENIZE_TIMEOUT_S, request.headers)).get("tokens")
+    if not isinstance(tokens, list) or set(map(type, tokens)) - {int}:
+        raise EngineError(f"{url} gave no tokens")
+    return tokens
 
 
 def model_of(engine: Engine) -> str:
@@ -109,7 +111,8 @@ def model_of(engine: Engine) -> str:
     return next(iter(engine.models), engine.server.url)
 
 
-def _is_simple(request: Request) -> bool:
+def is_simple(request: Request) -> bool:
+    """Whether a local tokenizer can be expected to agree with the engine's."""
     return not any(request.fields.get(name) for name in _TEMPLATE_FIELDS) and all(
         isinstance(message.get("content"), str) and not message.get("tool_calls")
         for message in request.messages
