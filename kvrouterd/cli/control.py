@@ -1,4 +1,4 @@
-"""`kvrouterd prefetch`, `pin`, `unpin`, `replicate`, `drain` and `clear`."""
+"""`kvrouterd lookup`, `prefetch`, `pin`, `unpin`, `replicate`, `drain` and `clear`."""
 
 import asyncio
 import dataclasses
@@ -9,16 +9,18 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-import grpc
+from rich.console import Group
 
+from kvrouterd.cli.calls import ask_service
 from kvrouterd.cli.options import credential_options, examples, json_option
-from kvrouterd.serving.address import Address
+from kvrouterd.cli.prompts import FORMS, PromptFlags, prompt_options
+from kvrouterd.cli.tables import new_console, table
+from kvrouterd.serving.logs import printable
 from kvrouterd.serving.settings import values
-from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
-from kvrouterd_client._protocol.endpoint import DEFAULT_ADDRESS, Endpoint
+from kvrouterd_client._protocol.endpoint import DEFAULT_ADDRESS
 from kvrouterd_client._protocol.generated import control_pb2, control_pb2_grpc
 from kvrouterd_client._protocol.results import from_outcome
-from kvrouterd_client._protocol.wire import GRPC_OPTIONS, check_hashes, join_hashes, unix_target
+from kvrouterd_client._protocol.wire import check_hashes, join_hashes, split_hashes
 
 
 def _call_options(timeout: str) -> Callable[[Any], Any]:
@@ -48,10 +50,21 @@ def _model_options(command: Any) -> Any:
 
 
 def _page_options(command: Any) -> Any:
-    return _model_options(click.argument("hashes", nargs=-1, required=True)(command))
+    return prompt_options(click.argument("hashes", nargs=-1)(command))
 
 
-def _pages(model: str, tenant: str, hashes: tuple[str, ...]) -> control_pb2.Pages:
+def _pages(given: dict[str, Any]) -> list[control_pb2.Pages]:
+    """Takes the flags of `_page_options` out of `given`. Text may stand for several sets of pages."""
+    hashes, flags = given.pop("hashes"), PromptFlags.take(given)
+    if bool(hashes) + flags.forms != 1:
+        raise click.UsageError(f"give either HASHES or one of {FORMS}")
+    if not hashes:
+        request = flags.request()
+        from kvrouterd.cli.prompt_pages import pages_of
+
+        return asyncio.run(pages_of(flags, request, given["node"]))
+    if flags.model is None:
+        raise click.UsageError("give --model, as the engines register it")
     words = sys.stdin.read().removeprefix("\ufeff").split() if hashes == ("-",) else hashes
     try:
         for word in words:
@@ -60,47 +73,94 @@ def _pages(model: str, tenant: str, hashes: tuple[str, ...]) -> control_pb2.Page
         checked = check_hashes([bytes.fromhex(word) for word in words])
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    return control_pb2.Pages(model=model, tenant=tenant, hashes=join_hashes(checked))
+    return [control_pb2.Pages(model=flags.model, tenant=flags.tenant, hashes=join_hashes(checked))]
 
 
-@click.command(epilog=examples("prefetch --model org/name - < hashes.txt"))
-@_page_options
-@_call_options("60s")
-def prefetch(model: str, tenant: str, hashes: tuple[str, ...], **call: Any) -> None:
-    """Bring pages into a node's memory. HASHES are hexadecimal, or - reads them from standard input."""
-    _call("Prefetch", control_pb2.PrefetchRequest(pages=_pages(model, tenant, hashes)), "in memory", **call)
-
-
-@click.command(epilog=examples("pin --model org/name --ttl 8h - < hashes.txt"))
-@_page_options
-@click.option("--ttl", default="1h", type=values.duration_s, metavar="TIME", help="When the pin expires.")
-@_call_options("60s")
-def pin(model: str, tenant: str, hashes: tuple[str, ...], ttl: float, **call: Any) -> None:
-    """Prefetch pages, and keep them in memory for a while."""
-    _call(
-        "Pin",
-        control_pb2.PinRequest(pages=_pages(model, tenant, hashes), ttl_ms=round(1000 * ttl)),
-        "pinned",
-        **call,
+def _page_command(name: str, flags: str = "") -> Callable[[Any], Any]:
+    forms = ("org/name --chat system.json", "org/name@revision - < hashes.txt")
+    return click.command(
+        epilog="Give text, or HASHES in hexadecimal with the model as engines register it. "
+        "- reads them from standard input.\n\n"
+        + examples(*(f"{name} {flags}--model {each}" for each in forms))
     )
 
 
-@click.command(epilog=examples("unpin --model org/name - < hashes.txt"))
+@_page_command("lookup")
 @_page_options
 @_call_options("10s")
-def unpin(model: str, tenant: str, hashes: tuple[str, ...], **call: Any) -> None:
+def lookup(as_json: bool, **given: Any) -> None:
+    """Show which nodes hold a prompt's pages."""
+    report = max(
+        (_find(pages, given["node"], given["timeout"]) for pages in _pages(given)),
+        key=lambda each: each["pages"],
+    )
+    if as_json:
+        click.echo(json.dumps(report))
+        return
+    header = ("node", "pages in memory", "with disk", "in an engine's cache")
+    new_console().print(Group(*table(header, (list(each.values()) for each in report["nodes"]))), end="")
+    click.echo(
+        f"{report['pages']} of {report['asked_pages']} pages of {printable(report['model'])} can be loaded"
+    )
+
+
+def _find(pages: control_pb2.Pages, node: str, timeout: float) -> dict[str, Any]:
+    answer = call_node(node, "FindPages", control_pb2.FindPagesRequest(pages=pages), timeout)
+    if (result := from_outcome(answer.outcome)).status != "ok":
+        raise click.ClickException(f"{result.status}: {result.detail}")
+    return {
+        "model": pages.model,
+        "pages": result.pages,
+        "asked_pages": len(split_hashes(pages.hashes)),
+        "nodes": [
+            {
+                "node": address,
+                "memory_pages": each.host_pages,
+                "disk_pages": each.disk_pages,
+                "engine_pages": each.engine_pages,
+            }
+            for each in sorted(answer.holders, key=lambda each: -each.disk_pages)
+            for address in sorted(each.nodes)
+        ],
+    }
+
+
+@_page_command("prefetch")
+@_page_options
+@_call_options("60s")
+def prefetch(**given: Any) -> None:
+    """Bring a prompt's pages into a node's memory."""
+    requests = [control_pb2.PrefetchRequest(pages=each) for each in _pages(given)]
+    _call("Prefetch", requests, "in memory", **given)
+
+
+@_page_command("pin", "--ttl 8h ")
+@_page_options
+@click.option("--ttl", default="1h", type=values.duration_s, metavar="TIME", help="When the pin expires.")
+@_call_options("60s")
+def pin(ttl: float, **given: Any) -> None:
+    """Prefetch pages, and keep them in memory for a while."""
+    requests = [control_pb2.PinRequest(pages=each, ttl_ms=round(1000 * ttl)) for each in _pages(given)]
+    _call("Pin", requests, "pinned", **given)
+
+
+@_page_command("unpin")
+@_page_options
+@_call_options("10s")
+def unpin(**given: Any) -> None:
     """Let pinned pages be evicted again."""
-    _call("Unpin", control_pb2.UnpinRequest(pages=_pages(model, tenant, hashes)), "unpinned", **call)
+    requests = [control_pb2.UnpinRequest(pages=each) for each in _pages(given)]
+    _call("Unpin", requests, "unpinned", **given)
 
 
-@click.command(epilog=examples("replicate --model org/name --nodes 3 - < hashes.txt"))
+@_page_command("replicate", "--nodes 3 ")
 @_page_options
 @click.option("--nodes", default=2, type=click.IntRange(1, 1 << 20), help="How many should hold the pages.")
 @_call_options("60s")
-def replicate(model: str, tenant: str, hashes: tuple[str, ...], nodes: int, **call: Any) -> None:
+def replicate(nodes: int, **given: Any) -> None:
     """Copy pages to more nodes."""
-    request = control_pb2.ReplicateRequest(pages=_pages(model, tenant, hashes), nodes=nodes)
-    _call("Replicate", request, f"on {nodes} nodes", **call)
+    requests = [control_pb2.ReplicateRequest(pages=each, nodes=nodes) for each in _pages(given)]
+    _call("Replicate", requests, f"on {nodes} nodes", **given)
 
 
 @click.command(epilog=examples("drain --max-size 20GiB --timeout 2m"))
@@ -108,7 +168,7 @@ def replicate(model: str, tenant: str, hashes: tuple[str, ...], nodes: int, **ca
 @_call_options("5m")
 def drain(max_size: int | None, **call: Any) -> None:
     """Hand a node's hottest pages to its peers, before maintenance."""
-    _call("Drain", control_pb2.DrainRequest(max_bytes=max_size or 0), "held by peers", **call)
+    _call("Drain", [control_pb2.DrainRequest(max_bytes=max_size or 0)], "held by peers", **call)
 
 
 @click.command(epilog=examples("clear --model org/name@old-revision"))
@@ -120,38 +180,24 @@ def drain(max_size: int | None, **call: Any) -> None:
 def clear(model: str, tenant: str, namespace: bytes, **call: Any) -> None:
     """Drop a model's pages on every node."""
     _call(
-        "Clear", control_pb2.ClearRequest(model=model, tenant=tenant, namespace=namespace), "dropped", **call
+        "Clear",
+        [control_pb2.ClearRequest(model=model, tenant=tenant, namespace=namespace)],
+        "dropped",
+        **call,
     )
 
 
-_ADVICE = {
-    grpc.StatusCode.UNAVAILABLE: "\nIs `kvrouterd node` running there?",
-    grpc.StatusCode.UNIMPLEMENTED: "\nIs that the address of a router?",
-}
-
-
 def call_node(node: str, method: str, request: Any, timeout: float) -> Any:
-    async def ask() -> Any:
-        path = Endpoint(node, None).socket_path
-        opened: Any = (
-            grpc.aio.insecure_channel(unix_target(path), options=GRPC_OPTIONS)
-            if path
-            else open_channel(Address.parse(node), configured=True)
-        )
-        async with opened as channel:
-            return await getattr(control_pb2_grpc.ControlServiceStub(channel), method)(
-                request, timeout=timeout
-            )
-
-    try:
-        return asyncio.run(ask())
-    except STREAM_ERRORS as error:
-        advice = _ADVICE.get(error.code(), "") if isinstance(error, grpc.aio.AioRpcError) else ""
-        raise click.ClickException(f"node {node}: {describe(error)}{advice}") from None
+    return asyncio.run(ask_service(node, control_pb2_grpc.ControlServiceStub, method, request, timeout))
 
 
-def _call(method: str, request: Any, done: str, node: str, timeout: float, as_json: bool) -> None:
-    result = from_outcome(call_node(node, method, request, timeout).outcome)
+def _call(method: str, requests: list[Any], done: str, node: str, timeout: float, as_json: bool) -> None:
+    results = [from_outcome(call_node(node, method, each, timeout).outcome) for each in requests]
+    # A revision that has never computed the prompt is no failure if another has.
+    results = [each for each in results if each.pages or each.status != "miss"] or results
+    result = dataclasses.replace(
+        max(results, key=lambda each: each.status != "ok"), pages=sum(each.pages for each in results)
+    )
     click.echo(json.dumps(dataclasses.asdict(result)) if as_json else f"{result.pages} pages {done}")
     if result.status != "ok":
         raise click.ClickException(f"{result.status}: {result.detail}")

@@ -5,6 +5,7 @@ import json
 import secrets
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,13 @@ from kvrouterd.cli.fleet import (
     TIMEOUT_S,
     Report,
     ask_node,
-    ask_router,
     clients_by_kernel,
     name_processes,
     plain,
+    survey,
 )
 from kvrouterd.cli.machine import Finding
-from kvrouterd.cli.options import examples, json_option, setting_options
+from kvrouterd.cli.options import examples, gateways_option, json_option, setting_options
 from kvrouterd.errors import StartupError
 from kvrouterd.node.peers import protocol
 from kvrouterd.node.peers.transports import Transports
@@ -48,14 +49,15 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
 @click.command(epilog=examples("doctor", "doctor --config /etc/kvrouterd/kvrouterd.toml --json"))
+@gateways_option
 @json_option
 @setting_options(NodeSettings)
-def doctor(as_json: bool, **flags: Any) -> None:
-    """Check this machine, and its way to routers and peers.
+def doctor(gateways: Sequence[Address], as_json: bool, **flags: Any) -> None:
+    """Check this machine, and its way to routers and peers, and the gateways.
 
     Give it the node's settings, and run it as the node's user. It exits with 1 if a check fails.
     """
-    findings = asyncio.run(_examine(prepare(NodeSettings, "node", flags)[0]))
+    findings = asyncio.run(_examine(prepare(NodeSettings, "node", flags)[0], gateways))
     if as_json:
         click.echo(json.dumps([finding._asdict() for finding in findings]))
     else:
@@ -63,11 +65,11 @@ def doctor(as_json: bool, **flags: Any) -> None:
             level = click.style(each.level.ljust(4), _COLOURS[each.level])
             click.echo(f"{level}  {each.check:9}  {printable(each.what)}")
             if each.fix:
-                click.echo(f"{'':17}{each.fix}")
+                click.echo(f"{'':17}{printable(each.fix)}")
     sys.exit(any(finding.level == "fail" for finding in findings))
 
 
-async def _examine(settings: NodeSettings) -> list[Finding]:
+async def _examine(settings: NodeSettings, gateways: Sequence[Address] = ()) -> list[Finding]:
     root = Path("/")
     findings = [
         *machine.check_memory(settings, root),
@@ -79,7 +81,8 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
     if listening.level == "ok":
         node = await ask_node(str(settings.listen.local), configured=True)
         findings += _check_client_kernels(node)
-    routers = await asyncio.gather(*map(ask_router, settings.routers))
+    fleet = await survey(settings.routers, [settings.listen.local] if node else [], gateways)
+    routers = fleet["routers"]
     for each in routers:
         if each["error"]:
             findings.append(
@@ -101,6 +104,7 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
                 "Give --router to share pages.",
             )
         )
+    findings += (finding for each in fleet["gateways"] for finding in _check_gateway(each))
     with ExitStack() as stack:
 
         async def start_ucx() -> Transport:
@@ -130,6 +134,17 @@ async def _examine(settings: NodeSettings) -> list[Finding]:
 
         peers = sorted({address for router in routers for address in router["nodes"]})
         return [*first, *findings, *await asyncio.gather(*map(check, peers))]
+
+
+def _check_gateway(gateway: Report) -> list[Finding]:
+    """Its problems only warn, since the node works without it."""
+    address = gateway["address"]
+    if gateway["error"]:
+        fix = "Check that it runs, the firewall, and the token or certificates."
+        return [Finding("gateway", "fail", f"{address}: {gateway['error']}", fix)]
+    return [
+        Finding("gateway", "warn", f"{address}: {each['what']}", each["fix"]) for each in gateway["problems"]
+    ] or [Finding("gateway", "ok", f"{address} routes by cache to {gateway['healthy_engines']} engine(s)")]
 
 
 def _check_ucx(settings: NodeSettings, transport: Transport, root: Path) -> list[Finding]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from kvrouterd.cli.gateway_calls import GatewayError, call_gateway
 from kvrouterd.cli.placement import far_pool_problems
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
@@ -56,21 +57,39 @@ async def ask_node(address: str, configured: bool) -> Report:
     return {**plain(answer), "error": ""}
 
 
-async def survey(routers: Sequence[Address], nodes: Sequence[Address]) -> Report:
-    """Asks these nodes, and every node that the routers list."""
+async def ask_gateway(address: Address) -> Report:
+    try:
+        return {**await call_gateway(address, "/v1/status", None, TIMEOUT_S), "error": ""}
+    except GatewayError as error:
+        return {"address": str(address), "error": str(error)}
+
+
+async def survey(
+    routers: Sequence[Address], nodes: Sequence[Address], gateways: Sequence[Address] = ()
+) -> Report:
+    """Asks these nodes and gateways, and every node that the routers list."""
     turns = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def ask(address: str, configured: bool) -> Report:
         async with turns:
             return await ask_node(address, configured)
 
-    listings, given = await asyncio.gather(
-        asyncio.gather(*map(ask_router, routers)), asyncio.gather(*(ask(str(each), True) for each in nodes))
+    listings, given, asked = await asyncio.gather(
+        asyncio.gather(*map(ask_router, routers)),
+        asyncio.gather(*(ask(str(each), True) for each in nodes)),
+        asyncio.gather(*map(ask_gateway, gateways)),
     )
     found = {node["address"]: node for node in given}
     listed = {address for router in listings for address in router["nodes"]} - found.keys()
     found |= {node["address"]: node for node in await asyncio.gather(*(ask(each, False) for each in listed))}
-    return {"routers": listings, "nodes": [found[address] for address in sorted(found)]}
+    # Each gateway tells several nodes, and its own answer is the newest.
+    heard = [{**each, "error": ""} for node in found.values() for each in node.get("gateways", ())]
+    by_address = {each["address"]: each for each in (*heard, *asked)}
+    return {
+        "routers": listings,
+        "nodes": [found[address] for address in sorted(found)],
+        "gateways": [by_address[address] for address in sorted(by_address)],
+    }
 
 
 def conclude(report: Report, earlier: Report | None) -> None:
@@ -87,7 +106,7 @@ def conclude(report: Report, earlier: Report | None) -> None:
     report["namespaces"] = _namespaces(report)
     report["problems"] = [
         {"kind": kind, "what": what, "fix": fix}
-        for kind, what, fix in (*_fleet_problems(report), *_node_problems(report))
+        for kind, what, fix in (*_fleet_problems(report), *_node_problems(report), *_gateway_problems(report))
     ]
 
 
@@ -140,8 +159,8 @@ def _namespaces(report: Report) -> list[Report]:
 
 
 def _fleet_problems(report: Report) -> Iterator[tuple[str, str, str]]:
-    for role in ("router", "node"):
-        for each in report[f"{role}s"]:
+    for role in ("router", "node", "gateway"):
+        for each in report.get(f"{role}s", ()):
             if each["error"]:
                 yield (
                     "unreachable",
@@ -169,6 +188,12 @@ def _fleet_problems(report: Report) -> Iterator[tuple[str, str, str]]:
             )
     if len(versions := Counter(node["version"] for node in live_nodes(report))) > 1:
         yield "versions", f"the nodes run {' and '.join(sorted(versions))}", "Finish the upgrade."
+
+
+def _gateway_problems(report: Report) -> Iterator[tuple[str, str, str]]:
+    for gateway in report.get("gateways", ()):
+        for each in gateway.get("problems", ()):
+            yield f"gateway_{each['kind']}", f"gateway {gateway['address']}: {each['what']}", each["fix"]
 
 
 def _node_problems(report: Report) -> Iterator[tuple[str, str, str]]:

@@ -24,7 +24,8 @@ _COMMANDS_BY_MODULE = {
     "status": ("status",),
     "doctor": ("doctor",),
     "health": ("health",),
-    "control": ("prefetch", "pin", "unpin", "replicate", "drain", "clear"),
+    "explain": ("explain",),
+    "control": ("lookup", "prefetch", "pin", "unpin", "replicate", "drain", "clear"),
     "bench": ("bench",),
     "main": ("demo", "replay"),
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from kvrouterd.serving.address import Address
 from kvrouterd.serving.security import policy
 from kvrouterd.serving.settings.fields import settings_of
 from kvrouterd.serving.settings.schema import CredentialSettings
@@ -14,6 +15,14 @@ from kvrouterd.serving.settings.sources import CONFIG_VARIABLE, Schema, load, lo
 from kvrouterd.serving.settings.values import SWITCH
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+gateways_option = click.option(
+    "--gateway",
+    "gateways",
+    multiple=True,
+    type=Address.parse,
+    metavar="HOST:PORT",
+    help="Ask this gateway's --http, or with TLS its --https. Others are heard of through the nodes.",
+)
 config_option = click.option(
     "--config",
     type=Path,

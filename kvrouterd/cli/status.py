@@ -3,18 +3,19 @@
 import asyncio
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import click
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from kvrouterd.cli.fleet import Report, clients_by_kernel, conclude, live_nodes, name_processes, survey
-from kvrouterd.cli.options import configured_value, credential_options, examples, json_option
+from kvrouterd.cli.options import configured_value, credential_options, examples, gateways_option, json_option
 from kvrouterd.cli.placement import name_devices
+from kvrouterd.cli.tables import new_console, table
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
 from kvrouterd.serving.settings.values import duration_s, rounded_size
@@ -43,6 +44,7 @@ from kvrouterd.serving.settings.values import duration_s, rounded_size
     metavar="HOST:PORT",
     help="Show this node, whether it reports or not.",
 )
+@gateways_option
 @click.option("--watch", is_flag=True, help="Keep refreshing. With --json, print a line each time.")
 @click.option(
     "--interval", default="1s", type=duration_s, metavar="TIME", help="Throughput is measured over this."
@@ -50,15 +52,20 @@ from kvrouterd.serving.settings.values import duration_s, rounded_size
 @json_option
 @credential_options
 def status(
-    routers: Sequence[Address], nodes: Sequence[Address], watch: bool, interval: float, as_json: bool
+    routers: Sequence[Address],
+    nodes: Sequence[Address],
+    gateways: Sequence[Address],
+    watch: bool,
+    interval: float,
+    as_json: bool,
 ) -> None:
     """Show the fleet, and what keeps it from sharing pages.
 
-    Without --router or --node, it asks this machine's daemons and the node's routers.
+    Without --router, --node or --gateway, it asks this machine's daemons and the node's routers.
     It exits with 1 if a daemon does not answer.
     """
     guesses = []
-    if not routers and not nodes:
+    if not (routers or nodes or gateways):
         nodes = [configured_value("node", "listen").local]
         routers = configured_value("node", "router")
         guesses = [*nodes]
@@ -66,17 +73,17 @@ def status(
             guesses += (routers := [configured_value("router", "listen").local])
 
     async def show_reports(show: Callable[[Report], object]) -> Report:
-        earlier = await survey(routers, nodes)
+        earlier = await survey(routers, nodes, gateways)
         while True:
             await asyncio.sleep(interval)
-            report = await survey(routers, nodes)
+            report = await survey(routers, nodes, gateways)
             _drop_absent(report, guesses)
             conclude(report, earlier)
             show(earlier := report)
             if not watch:
                 return report
 
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
+    console = new_console()
     with suppress(KeyboardInterrupt):
         if watch and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
@@ -86,7 +93,7 @@ def status(
                 lambda report: click.echo(json.dumps(report)) if as_json else console.print(_render(report))
             )
         )
-        sys.exit(any(each["error"] for each in (*last["routers"], *last["nodes"])))
+        sys.exit(any(each["error"] for each in (*last["routers"], *last["nodes"], *last["gateways"])))
 
 
 def _drop_absent(report: Report, guesses: Sequence[Address]) -> None:
@@ -103,15 +110,16 @@ def _drop_absent(report: Report, guesses: Sequence[Address]) -> None:
 def _render(report: Report) -> Group:
     nodes = live_nodes(report)
     parts: list[Table | Text] = [
-        *_table(
+        *table(
             ("router", "nodes", "state"),
             ((each["address"], len(each["nodes"]), _router_state(each)) for each in report["routers"]),
         ),
-        *_table(
+        *table(("gateway", "engines up", "state"), map(_gateway_row, report["gateways"])),
+        *table(
             ("node", "engines", "hit rate", "from peers", "store/s", "load/s", "send/s", "inventory lag"),
             map(_node_row, nodes),
         ),
-        *_table(
+        *table(
             ("node", "pool", "used", "capacity", "pages", "evicted"),
             (
                 (
@@ -126,7 +134,7 @@ def _render(report: Report) -> Group:
                 for pool in node["pools"]
             ),
         ),
-        *_table(
+        *table(
             ("node", "host pool on NUMA", "nics", "gpus"),
             (
                 (
@@ -138,7 +146,7 @@ def _render(report: Report) -> Group:
                 for node in nodes
             ),
         ),
-        *_table(
+        *table(
             ("node", "reads from", "transport"),
             (
                 (node["address"], peer["address"], peer["transport"])
@@ -146,7 +154,7 @@ def _render(report: Report) -> Group:
                 for peer in node["peers"]
             ),
         ),
-        *_table(
+        *table(
             ("node", "kernel", "engines", "process ids"),
             (
                 (node["address"], kernel, len(process_ids), name_processes(process_ids))
@@ -154,27 +162,29 @@ def _render(report: Report) -> Group:
                 for kernel, process_ids in clients_by_kernel(node).items()
             ),
         ),
-        *_table(
+        *table(
             ("namespace", "model", "tenant", "domain", "page tokens", "pages", "nodes"),
             map(_namespace_row, report["namespaces"]),
         ),
     ]
     for problem in report["problems"]:
-        parts += Text(f"! {printable(problem['what'])}", "yellow"), Text(f"  {problem['fix']}")
+        parts += Text(f"! {printable(problem['what'])}", "yellow"), Text(f"  {printable(problem['fix'])}")
     return Group(*parts) if report["problems"] else Group(*parts, Text("No problems found.", "green"))
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[Table | Text]:
-    table = Table(box=None, pad_edge=False)
-    for title in header:
-        table.add_column(title.upper(), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))[:200]) for cell in row))
-    return [table, Text()] if table.row_count else []
 
 
 def _router_state(router: Report) -> str:
     return "unreachable" if router["error"] else "warming up" if router["warming_up"] else "ready"
+
+
+def _gateway_row(gateway: Report) -> tuple[object, ...]:
+    if gateway["error"]:
+        return gateway["address"], "-", "unreachable"
+    kinds = ", ".join(dict.fromkeys(problem["kind"] for problem in gateway["problems"]))
+    return (
+        gateway["address"],
+        f"{gateway['healthy_engines']} of {gateway['engines']}",
+        kinds or "routes by cache",
+    )
 
 
 def _node_row(node: Report) -> tuple[object, ...]:

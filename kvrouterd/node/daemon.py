@@ -126,19 +126,19 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
                 event_sources=event_sources.listed(),
             ),
         )
+        for_operators = {add_control_service: control, add_status_service: status}
         if settings.client_listen:
-            remote = {add_engine_service: replace(engines, streams_only=True), add_control_service: control}
+            remote = {add_engine_service: replace(engines, streams_only=True), **for_operators}
             await stack.enter_async_context(grpc_server(settings.client_listen, remote))
         for part in (
             grpc_server(
                 settings.listen,
                 {
                     add_peer_service: PeerService(memory, transports, pace, metrics, incarnation),
-                    add_control_service: control,
-                    add_status_service: status,
+                    **for_operators,
                 },
             ),
-            grpc_server(settings.socket, {add_engine_service: engines, add_control_service: control}),
+            grpc_server(settings.socket, {add_engine_service: engines, **for_operators}),
             http_server(settings.http, metrics.registry),
         ):
             await stack.enter_async_context(part)

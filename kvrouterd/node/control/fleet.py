@@ -60,18 +60,23 @@ class Fleet:
         self._locator = locator
         self.address = address
 
-    async def shelves_of(self, pages: control_pb2.Pages, deadline_s: float) -> list[engine_pb2.Register]:
-        """The layouts that a model has on the nodes with most of a prompt."""
+    async def match(self, pages: control_pb2.Pages, deadline_s: float) -> router_pb2.Prefixes | None:
+        """Who holds a prompt. None without a router."""
         if not self._routers.given:
-            return []
+            return None
 
         async def match(stub: Any) -> Any:
             prompt = router_pb2.Prompt(model=pages.model, tenant=pages.tenant, hashes=pages.hashes)
             return (await read(stub.Match(iter([router_pb2.MatchRequest(queries=[prompt])])))).answers[0]
 
-        prefixes = sorted(
-            (await self._ask_router(match, deadline_s)).prefixes, key=lambda each: -each.held_pages
-        )
+        answer: router_pb2.Prefixes = await self._ask_router(match, deadline_s)
+        return answer
+
+    async def shelves_of(self, pages: control_pb2.Pages, deadline_s: float) -> list[engine_pb2.Register]:
+        """The layouts that a model has on the nodes with most of a prompt."""
+        if (answer := await self.match(pages, deadline_s)) is None:
+            return []
+        prefixes = sorted(answer.prefixes, key=lambda each: -each.held_pages)
         holders = [address for prefix in prefixes for address in prefix.nodes][:_ASKED_FOR_SHELVES]
         request = control_pb2.ListShelvesRequest(model=pages.model, tenant=pages.tenant)
         wait_s = min(_ANSWER_S, seconds_until(deadline_s) / 2)

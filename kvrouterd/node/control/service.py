@@ -15,7 +15,7 @@ from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.memory.pins import MAX_SHARE
 from kvrouterd.node.routing.locator import Locator
 from kvrouterd.serving.streams import StreamError
-from kvrouterd_client._protocol.generated import common_pb2, control_pb2, engine_pb2
+from kvrouterd_client._protocol.generated import common_pb2, control_pb2, engine_pb2, router_pb2
 from kvrouterd_client._protocol.identity import ShelfSpec, any_of
 from kvrouterd_client._protocol.wire import (
     MAX_PIN_S,
@@ -87,6 +87,21 @@ class ControlService:
             shelves=[shelf.spec.to_message() for shelf in shelves], address=self._fleet.address
         )
 
+    async def FindPages(
+        self, request: control_pb2.FindPagesRequest, context: Any
+    ) -> control_pb2.FindPagesResponse:
+        holders: list[router_pb2.Prefix] = []
+
+        async def find(deadline_s: float) -> control_pb2.Outcome:
+            hashes = split_hashes(request.pages.hashes)
+            found = await self._fleet.match(request.pages, deadline_s)
+            found = self._match_here(request.pages, hashes) if found is None else found
+            holders.extend(found.prefixes)
+            return control_pb2.Outcome(status=common_pb2.STATUS_OK, pages=found.fleet_pages)
+
+        outcome = await self._run(context, find)
+        return control_pb2.FindPagesResponse(outcome=outcome, holders=holders)
+
     async def _run(
         self, context: Any, work: Callable[[float], Awaitable[control_pb2.Outcome]]
     ) -> control_pb2.Outcome:
@@ -114,6 +129,22 @@ class ControlService:
             if shelf.row_by_hash
             and (shelf.spec.identity.get("model"), shelf.spec.identity.get("tenant", "")) == (model, tenant)
         ]
+
+    def _match_here(self, pages: control_pb2.Pages, hashes: list[bytes]) -> router_pb2.Prefixes:
+        """A page counts if any shelf has it, as in the other calls' outcomes."""
+        held, in_memory = np.zeros((2, len(hashes) + 1), np.bool_)
+        for shelf in self._shelves_here(pages.model, pages.tenant):
+            rows = shelf.find(hashes)
+            positions = np.flatnonzero(rows != ABSENT)
+            held[positions] = True
+            in_memory[positions] |= ~self._memory.on_disk(rows[positions])
+        own = router_pb2.Prefix(
+            nodes=[self._fleet.address],
+            host_pages=int(in_memory.argmin()),
+            disk_pages=int(held.argmin()),
+            held_pages=int(held.sum()),
+        )
+        return router_pb2.Prefixes(fleet_pages=own.disk_pages, prefixes=[own] if own.held_pages else [])
 
     async def _shelves(self, pages: control_pb2.Pages, deadline_s: float | None) -> list[Shelf]:
         """With a deadline, a model's shelves include those that only other nodes have."""

@@ -24,47 +24,52 @@ _sym_db = _symbol_database.Default()
 
 from kvrouterd_client._protocol.generated import common_pb2 as kvrouterd_dot_v1_dot_common__pb2
 from kvrouterd_client._protocol.generated import engine_pb2 as kvrouterd_dot_v1_dot_engine__pb2
+from kvrouterd_client._protocol.generated import router_pb2 as kvrouterd_dot_v1_dot_router__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrouterd/v1/control.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\x1a\x19kvrouterd/v1/engine.proto\"\x8c\x01\n\x05Pages\x12(\n\x06hashes\x18\x01 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\'\n\x07shelves\x18\x02 \x03(\x0b\x32\x16.kvrouterd.v1.Register\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x11\n\thint_json\x18\x05 \x01(\t\"a\n\x07Outcome\x12$\n\x06status\x18\x01 \x01(\x0e\x32\x14.kvrouterd.v1.Status\x12\r\n\x05pages\x18\x02 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x11\n\tunreached\x18\x04 \x03(\t\"5\n\x0fPrefetchRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Pages\":\n\x10PrefetchResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"@\n\nPinRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Pages\x12\x0e\n\x06ttl_ms\x18\x02 \x01(\x04\"5\n\x0bPinResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"2\n\x0cUnpinRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Pages\"7\n\rUnpinResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"E\n\x10ReplicateRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Pages\x12\r\n\x05nodes\x18\x02 \x01(\r\";\n\x11ReplicateResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"!\n\x0c\x44rainRequest\x12\x11\n\tmax_bytes\x18\x01 \x01(\x04\"7\n\rDrainResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"X\n\x0c\x43learRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\x0c\x12\x16\n\x0ethis_node_only\x18\x04 \x01(\x08\"7\n\rClearResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"3\n\x12ListShelvesRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"O\n\x13ListShelvesResponse\x12\'\n\x07shelves\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Register\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t2\xff\x03\n\x0e\x43ontrolService\x12I\n\x08Prefetch\x12\x1d.kvrouterd.v1.PrefetchRequest\x1a\x1e.kvrouterd.v1.PrefetchResponse\x12:\n\x03Pin\x12\x18.kvrouterd.v1.PinRequest\x1a\x19.kvrouterd.v1.PinResponse\x12@\n\x05Unpin\x12\x1a.kvrouterd.v1.UnpinRequest\x1a\x1b.kvrouterd.v1.UnpinResponse\x12L\n\tReplicate\x12\x1e.kvrouterd.v1.ReplicateRequest\x1a\x1f.kvrouterd.v1.ReplicateResponse\x12@\n\x05\x44rain\x12\x1a.kvrouterd.v1.DrainRequest\x1a\x1b.kvrouterd.v1.DrainResponse\x12@\n\x05\x43lear\x12\x1a.kvrouterd.v1.ClearRequest\x1a\x1b.kvrouterd.v1.ClearResponse\x12R\n\x0bListShelves\x12 .kvrouterd.v1.ListShelvesRequest\x1a!.kvrouterd.v1.ListShelvesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrouterd/v1/control.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\x1a\x19kvrouterd/v1/engine.proto\x1a\x19kvrouterd/v1/router.proto\"\x8c\x01\n\x05Pages\x12(\n\x06hashes\x18\x01 \x01(\x0b\x32\x18.kvrouterd.v1.PageHashes\x12\'\n\x07shelves\x18\x02 \x03(\x0b\x32\x16.kvrouterd.v1.Register\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x11\n\thint_json\x18\x05 \x01(\t\"a\n\x07Outcome\x12$\n\x06status\x18\x01 \x01(\x0e\x32\x14.kvrouterd.v1.Status\x12\r\n\x05pages\x18\x02 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x11\n\tunreached\x18\x04 \x03(\t\"5\n\x0fPrefetchRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Pages\":\n\x10PrefetchResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"@\n\nPinRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Pages\x12\x0e\n\x06ttl_ms\x18\x02 \x01(\x04\"5\n\x0bPinResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"2\n\x0cUnpinRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Pages\"7\n\rUnpinResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"E\n\x10ReplicateRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Pages\x12\r\n\x05nodes\x18\x02 \x01(\r\";\n\x11ReplicateResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"!\n\x0c\x44rainRequest\x12\x11\n\tmax_bytes\x18\x01 \x01(\x04\"7\n\rDrainResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"X\n\x0c\x43learRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\x0c\x12\x16\n\x0ethis_node_only\x18\x04 \x01(\x08\"7\n\rClearResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\"6\n\x10\x46indPagesRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvrouterd.v1.Pages\"b\n\x11\x46indPagesResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.kvrouterd.v1.Outcome\x12%\n\x07holders\x18\x02 \x03(\x0b\x32\x14.kvrouterd.v1.Prefix\"3\n\x12ListShelvesRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"O\n\x13ListShelvesResponse\x12\'\n\x07shelves\x18\x01 \x03(\x0b\x32\x16.kvrouterd.v1.Register\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t2\xcd\x04\n\x0e\x43ontrolService\x12I\n\x08Prefetch\x12\x1d.kvrouterd.v1.PrefetchRequest\x1a\x1e.kvrouterd.v1.PrefetchResponse\x12:\n\x03Pin\x12\x18.kvrouterd.v1.PinRequest\x1a\x19.kvrouterd.v1.PinResponse\x12@\n\x05Unpin\x12\x1a.kvrouterd.v1.UnpinRequest\x1a\x1b.kvrouterd.v1.UnpinResponse\x12L\n\tReplicate\x12\x1e.kvrouterd.v1.ReplicateRequest\x1a\x1f.kvrouterd.v1.ReplicateResponse\x12@\n\x05\x44rain\x12\x1a.kvrouterd.v1.DrainRequest\x1a\x1b.kvrouterd.v1.DrainResponse\x12@\n\x05\x43lear\x12\x1a.kvrouterd.v1.ClearRequest\x1a\x1b.kvrouterd.v1.ClearResponse\x12R\n\x0bListShelves\x12 .kvrouterd.v1.ListShelvesRequest\x1a!.kvrouterd.v1.ListShelvesResponse\x12L\n\tFindPages\x12\x1e.kvrouterd.v1.FindPagesRequest\x1a\x1f.kvrouterd.v1.FindPagesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrouterd_client._protocol.generated.control_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PAGES']._serialized_start=99
-  _globals['_PAGES']._serialized_end=239
-  _globals['_OUTCOME']._serialized_start=241
-  _globals['_OUTCOME']._serialized_end=338
-  _globals['_PREFETCHREQUEST']._serialized_start=340
-  _globals['_PREFETCHREQUEST']._serialized_end=393
-  _globals['_PREFETCHRESPONSE']._serialized_start=395
-  _globals['_PREFETCHRESPONSE']._serialized_end=453
-  _globals['_PINREQUEST']._serialized_start=455
-  _globals['_PINREQUEST']._serialized_end=519
-  _globals['_PINRESPONSE']._serialized_start=521
-  _globals['_PINRESPONSE']._serialized_end=574
-  _globals['_UNPINREQUEST']._serialized_start=576
-  _globals['_UNPINREQUEST']._serialized_end=626
-  _globals['_UNPINRESPONSE']._serialized_start=628
-  _globals['_UNPINRESPONSE']._serialized_end=683
-  _globals['_REPLICATEREQUEST']._serialized_start=685
-  _globals['_REPLICATEREQUEST']._serialized_end=754
-  _globals['_REPLICATERESPONSE']._serialized_start=756
-  _globals['_REPLICATERESPONSE']._serialized_end=815
-  _globals['_DRAINREQUEST']._serialized_start=817
-  _globals['_DRAINREQUEST']._serialized_end=850
-  _globals['_DRAINRESPONSE']._serialized_start=852
-  _globals['_DRAINRESPONSE']._serialized_end=907
-  _globals['_CLEARREQUEST']._serialized_start=909
-  _globals['_CLEARREQUEST']._serialized_end=997
-  _globals['_CLEARRESPONSE']._serialized_start=999
-  _globals['_CLEARRESPONSE']._serialized_end=1054
-  _globals['_LISTSHELVESREQUEST']._serialized_start=1056
-  _globals['_LISTSHELVESREQUEST']._serialized_end=1107
-  _globals['_LISTSHELVESRESPONSE']._serialized_start=1109
-  _globals['_LISTSHELVESRESPONSE']._serialized_end=1188
-  _globals['_CONTROLSERVICE']._serialized_start=1191
-  _globals['_CONTROLSERVICE']._serialized_end=1702
+  _globals['_PAGES']._serialized_start=126
+  _globals['_PAGES']._serialized_end=266
+  _globals['_OUTCOME']._serialized_start=268
+  _globals['_OUTCOME']._serialized_end=365
+  _globals['_PREFETCHREQUEST']._serialized_start=367
+  _globals['_PREFETCHREQUEST']._serialized_end=420
+  _globals['_PREFETCHRESPONSE']._serialized_start=422
+  _globals['_PREFETCHRESPONSE']._serialized_end=480
+  _globals['_PINREQUEST']._serialized_start=482
+  _globals['_PINREQUEST']._serialized_end=546
+  _globals['_PINRESPONSE']._serialized_start=548
+  _globals['_PINRESPONSE']._serialized_end=601
+  _globals['_UNPINREQUEST']._serialized_start=603
+  _globals['_UNPINREQUEST']._serialized_end=653
+  _globals['_UNPINRESPONSE']._serialized_start=655
+  _globals['_UNPINRESPONSE']._serialized_end=710
+  _globals['_REPLICATEREQUEST']._serialized_start=712
+  _globals['_REPLICATEREQUEST']._serialized_end=781
+  _globals['_REPLICATERESPONSE']._serialized_start=783
+  _globals['_REPLICATERESPONSE']._serialized_end=842
+  _globals['_DRAINREQUEST']._serialized_start=844
+  _globals['_DRAINREQUEST']._serialized_end=877
+  _globals['_DRAINRESPONSE']._serialized_start=879
+  _globals['_DRAINRESPONSE']._serialized_end=934
+  _globals['_CLEARREQUEST']._serialized_start=936
+  _globals['_CLEARREQUEST']._serialized_end=1024
+  _globals['_CLEARRESPONSE']._serialized_start=1026
+  _globals['_CLEARRESPONSE']._serialized_end=1081
+  _globals['_FINDPAGESREQUEST']._serialized_start=1083
+  _globals['_FINDPAGESREQUEST']._serialized_end=1137
+  _globals['_FINDPAGESRESPONSE']._serialized_start=1139
+  _globals['_FINDPAGESRESPONSE']._serialized_end=1237
+  _globals['_LISTSHELVESREQUEST']._serialized_start=1239
+  _globals['_LISTSHELVESREQUEST']._serialized_end=1290
+  _globals['_LISTSHELVESRESPONSE']._serialized_start=1292
+  _globals['_LISTSHELVESRESPONSE']._serialized_end=1371
+  _globals['_CONTROLSERVICE']._serialized_start=1374
+  _globals['_CONTROLSERVICE']._serialized_end=1963
 # @@protoc_insertion_point(module_scope)

@@ -1,5 +1,6 @@
 from kvrouterd_client._protocol.generated import common_pb2 as _common_pb2
 from kvrouterd_client._protocol.generated import engine_pb2 as _engine_pb2
+from kvrouterd_client._protocol.generated import router_pb2 as _router_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -114,6 +115,20 @@ class ClearResponse(_message.Message):
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     outcome: Outcome
     def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class FindPagesRequest(_message.Message):
+    __slots__ = ("pages",)
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    pages: Pages
+    def __init__(self, pages: _Optional[_Union[Pages, _Mapping]] = ...) -> None: ...
+
+class FindPagesResponse(_message.Message):
+    __slots__ = ("outcome", "holders")
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    outcome: Outcome
+    holders: _containers.RepeatedCompositeFieldContainer[_router_pb2.Prefix]
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ..., holders: _Optional[_Iterable[_Union[_router_pb2.Prefix, _Mapping]]] = ...) -> None: ...
 
 class ListShelvesRequest(_message.Message):
     __slots__ = ("model", "tenant")

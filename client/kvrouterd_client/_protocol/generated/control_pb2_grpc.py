@@ -70,6 +70,11 @@ class ControlServiceStub(object):
                 request_serializer=kvrouterd_dot_v1_dot_control__pb2.ListShelvesRequest.SerializeToString,
                 response_deserializer=kvrouterd_dot_v1_dot_control__pb2.ListShelvesResponse.FromString,
                 _registered_method=True)
+        self.FindPages = channel.unary_unary(
+                '/kvrouterd.v1.ControlService/FindPages',
+                request_serializer=kvrouterd_dot_v1_dot_control__pb2.FindPagesRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_control__pb2.FindPagesResponse.FromString,
+                _registered_method=True)
 
 
 class ControlServiceServicer(object):
@@ -125,6 +130,13 @@ class ControlServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindPages(self, request, context):
+        """Who holds a prompt's pages, as the router says. A node without a router answers for itself.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -162,6 +174,11 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     servicer.ListShelves,
                     request_deserializer=kvrouterd_dot_v1_dot_control__pb2.ListShelvesRequest.FromString,
                     response_serializer=kvrouterd_dot_v1_dot_control__pb2.ListShelvesResponse.SerializeToString,
+            ),
+            'FindPages': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindPages,
+                    request_deserializer=kvrouterd_dot_v1_dot_control__pb2.FindPagesRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_control__pb2.FindPagesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -354,6 +371,33 @@ class ControlService(object):
             '/kvrouterd.v1.ControlService/ListShelves',
             kvrouterd_dot_v1_dot_control__pb2.ListShelvesRequest.SerializeToString,
             kvrouterd_dot_v1_dot_control__pb2.ListShelvesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindPages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrouterd.v1.ControlService/FindPages',
+            kvrouterd_dot_v1_dot_control__pb2.FindPagesRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_control__pb2.FindPagesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class StatusServiceStub(object):
-    """Served on a node's address for peers.
+    """Served wherever a node serves ControlService.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class StatusServiceStub(object):
 
 
 class StatusServiceServicer(object):
-    """Served on a node's address for peers.
+    """Served wherever a node serves ControlService.
     """
 
     def GetStatus(self, request, context):
@@ -87,7 +87,7 @@ def add_StatusServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class StatusService(object):
-    """Served on a node's address for peers.
+    """Served wherever a node serves ControlService.
     """
 
     @staticmethod
