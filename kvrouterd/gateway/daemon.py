@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from kvrouterd.gateway import explain
+from kvrouterd.gateway.admission import Admission
 from kvrouterd.gateway.checks import Checks
+from kvrouterd.gateway.dispatch import Dispatcher
 from kvrouterd.gateway.fleet import Fleet
 from kvrouterd.gateway.front import Front, front_server
 from kvrouterd.gateway.index import Index
@@ -64,8 +66,10 @@ async def running_gateway(settings: GatewaySettings) -> AsyncIterator[None]:
             lambda: ("down" if engine.server.failure else "up" for engine in fleet.engines()),
         )
         prefills = Prefills(planner, index, upstream, settings.engine_timeout_s, metrics.prefills)
-        proxy = Proxy(fleet, planner, prefills, checks, upstream, metrics, settings.engine_timeout_s)
-        front = Front(settings, fleet, proxy, upstream, metrics)
+        dispatcher = Dispatcher(planner, prefills, checks, metrics)
+        admission = Admission(settings.max_requests, settings.max_body_bytes, metrics)
+        proxy = Proxy(fleet, planner, dispatcher, upstream, metrics, settings.engine_timeout_s)
+        front = Front(admission, fleet, proxy, upstream)
 
         ready = asyncio.Event()
         routes = explain.routes(planner, problems)

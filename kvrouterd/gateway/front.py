@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
@@ -10,107 +9,60 @@ from typing import Any
 from aiohttp import web
 
 from kvrouterd.errors import StartupError
+from kvrouterd.gateway.admission import BODY_TIMEOUT_S, Admission, Ticket, too_slow
 from kvrouterd.gateway.fleet import Fleet
-from kvrouterd.gateway.metrics import GatewayMetrics
 from kvrouterd.gateway.proxy import Proxy
-from kvrouterd.gateway.request import CHAT, COMPLETIONS, OTHER_ROUTES, UPLOAD_ROUTES, RefusalError, Request
+from kvrouterd.gateway.request import (
+    UPLOAD_ROUTES,
+    RefusalError,
+    Request,
+    check_route,
+)
 from kvrouterd.gateway.upstream import EngineError, Upstream
 from kvrouterd.serving.settings.schema import GatewaySettings
 
-log = logging.getLogger(__name__)
-
-_BODY_TIMEOUT_S = 60.0
 _MODELS_TIMEOUT_S = 5.0
-# The bodies in flight may together be this many of the largest.
-_LARGEST_BODIES = 32
-_POSTED_ROUTES = frozenset((CHAT, COMPLETIONS, *OTHER_ROUTES, *UPLOAD_ROUTES))
-_OUTCOMES = {429: "overloaded", 502: "unavailable", 503: "unavailable", 504: "unavailable"}
 
 
 class Front:
-    """Admits requests, and counts how each ends."""
+    """Reads requests, and passes them to the proxy."""
 
-    def __init__(
-        self,
-        settings: GatewaySettings,
-        fleet: Fleet,
-        proxy: Proxy,
-        upstream: Upstream,
-        metrics: GatewayMetrics,
-    ) -> None:
-        self._settings = settings
+    def __init__(self, admission: Admission, fleet: Fleet, proxy: Proxy, upstream: Upstream) -> None:
+        self._admission = admission
         self._fleet = fleet
         self._proxy = proxy
         self._upstream = upstream
-        self._metrics = metrics
-        self._requests = 0
-        self._body_bytes = 0
-        metrics.in_flight.set_function(lambda: self._requests)
 
     async def handle(self, incoming: web.Request) -> web.StreamResponse:
-        outcome = "cancelled"
-        self._requests += 1
         try:
-            if self._requests > self._settings.max_requests:
-                raise RefusalError(429, "overloaded", f"{self._settings.max_requests} requests are in flight")
-            response, outcome = await self._route(incoming)
-            return response
+            with self._admission.admit() as ticket:
+                response, ticket.outcome = await self._route(incoming, ticket)
+                return response
         except RefusalError as refusal:
-            outcome = _OUTCOMES.get(refusal.status, "refused")
-            headers = {"retry-after": "1"} if refusal.status in (429, 503) else {}
-            return web.Response(
-                body=refusal.to_json(),
-                status=refusal.status,
-                content_type="application/json",
-                headers=headers,
-            )
-        except Exception as error:
-            # Its words could quote the prompt, so only its place is logged.
-            outcome = "broken"
-            log.error(
-                "a request raised %s at %s", type(error).__name__, traceback.format_tb(error.__traceback__)
-            )
-            raise
-        finally:
-            self._requests -= 1
-            self._metrics.requests[outcome] += 1
+            return web.Response(body=refusal.to_json(), status=refusal.status, headers=refusal.headers)
 
-    async def _route(self, incoming: web.Request) -> tuple[web.StreamResponse, str]:
+    async def _route(self, incoming: web.Request, ticket: Ticket) -> tuple[web.StreamResponse, str]:
         path = incoming.path
         if incoming.method == "GET" and (path + "/").startswith("/v1/models/"):
             return await self._models(incoming, path.removeprefix("/v1/models").removeprefix("/")), "ok"
-        if path not in _POSTED_ROUTES:
-            raise RefusalError(404, "unknown_route", f"the gateway does not serve {path[:200]!r}")
-        if incoming.method != "POST":
-            raise RefusalError(405, "unknown_route", f"{path} takes POST")
-        limit_bytes = self._settings.max_body_bytes
-        if (incoming.content_length or 0) > limit_bytes:
-            raise _too_large(limit_bytes)
-        is_sized = incoming.content_length is not None and "content-encoding" not in incoming.headers
-        size_bytes = (incoming.content_length or 0) if is_sized else limit_bytes
-        self._body_bytes += size_bytes
-        try:
-            if self._body_bytes > _LARGEST_BODIES * limit_bytes:
-                raise RefusalError(429, "overloaded", "too many large requests are in flight")
-            request = await self._read(incoming)
-            self._body_bytes += incoming.content.total_bytes - size_bytes
-            size_bytes = incoming.content.total_bytes
-            return await self._proxy.serve(incoming, request)
-        finally:
-            self._body_bytes -= size_bytes
+        check_route(incoming.method, path)
+        self._admission.hold(ticket, incoming.content_length or 0)
+        if incoming.content_length is None or "content-encoding" in incoming.headers:
+            self._admission.hold(ticket, self._admission.max_body_bytes)
+        request = await self._read(incoming)
+        self._admission.hold(ticket, incoming.content.total_bytes)
+        return await self._proxy.serve(incoming, request)
 
     async def _read(self, incoming: web.Request) -> Request:
         try:
-            async with asyncio.timeout(_BODY_TIMEOUT_S):
+            async with asyncio.timeout(BODY_TIMEOUT_S):
                 if incoming.path not in UPLOAD_ROUTES:
                     return Request.parse(incoming.path, await incoming.read(), incoming.headers)
                 form = await incoming.post()
         except web.HTTPRequestEntityTooLarge:
-            raise _too_large(self._settings.max_body_bytes) from None
+            raise self._admission.too_large() from None
         except TimeoutError:
-            raise RefusalError(
-                408, "timeout", f"the body took over {_BODY_TIMEOUT_S:g} s to arrive"
-            ) from None
+            raise too_slow() from None
         except (ValueError, web.RequestPayloadError):
             raise RefusalError(
                 400, "invalid_body", "the body is not in the form that its headers name"
@@ -143,10 +95,6 @@ class Front:
         if name and name not in cards:
             raise RefusalError(404, "model_not_found", f"no engine serves the model {name[:200]!r}")
         return web.json_response(cards[name] if name else {"object": "list", "data": list(cards.values())})
-
-
-def _too_large(limit_bytes: int) -> RefusalError:
-    return RefusalError(413, "body_too_large", f"a body is limited to {limit_bytes} bytes")
 
 
 @asynccontextmanager

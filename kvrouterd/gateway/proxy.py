@@ -9,21 +9,17 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
-from kvrouterd.gateway.backlog import Job
-from kvrouterd.gateway.checks import TAIL_BYTES, Checks, Usage
+from kvrouterd.gateway.checks import TAIL_BYTES
 from kvrouterd.gateway.choice import Option
+from kvrouterd.gateway.dispatch import MAX_ATTEMPTS, ROUTE_HEADER, Dispatcher
 from kvrouterd.gateway.fleet import Fleet
 from kvrouterd.gateway.metrics import GatewayMetrics
 from kvrouterd.gateway.planner import Plan, Planner
-from kvrouterd.gateway.prefill import Prefills, split_roles
 from kvrouterd.gateway.request import UPLOAD_ROUTES, RefusalError, Request
-from kvrouterd.gateway.tokens import model_of
 from kvrouterd.gateway.upstream import CONNECT_TIMEOUT_S, HTTP_ERRORS, Upstream, describe_http
 
 log = logging.getLogger(__name__)
 
-ROUTE_HEADER = "x-kvrouterd-route"
-MAX_ATTEMPTS = 3
 _BUSY_STATUSES = (429, 503)
 _REPLY_HEADERS = ("content-type", "retry-after", "www-authenticate", "x-request-id", "cache-control")
 
@@ -39,16 +35,14 @@ class Proxy:
         self,
         fleet: Fleet,
         planner: Planner,
-        prefills: Prefills,
-        checks: Checks,
+        dispatcher: Dispatcher,
         upstream: Upstream,
         metrics: GatewayMetrics,
         timeout_s: float,
     ) -> None:
         self._fleet = fleet
         self._planner = planner
-        self._prefills = prefills
-        self._checks = checks
+        self._dispatcher = dispatcher
         self._upstream = upstream
         self._metrics = metrics
         self._timeout_s = timeout_s
@@ -56,30 +50,18 @@ class Proxy:
 
     async def serve(self, incoming: web.Request, request: Request) -> tuple[web.StreamResponse, str]:
         """Returns the response, and its outcome for the metrics. Raises RefusalError before any byte."""
-        started_s = time.monotonic()
-        plan = await self._planner.plan(request, self._planner.engines_for(request.model))
-        self._metrics.seconds.observe("chosen", time.monotonic() - started_s)
-        handoff = None
-        if prefill := split_roles(plan):
-            handoff = await self._prefills.run(plan, prefill)
-        if handoff is not None:
-            for option in plan.options:
-                option.peer_tokens = plan.prompt_tokens
-            self._planner.rerank(plan)
-            split_roles(plan)
+        dispatch = await self._dispatcher.choose(request, self._planner.engines_for(request.model))
+        plan = dispatch.plan
         options = [each for each in plan.options if not each.engine.server.failure][:MAX_ATTEMPTS]
         cause = "it went down"
         for option in options:
-            route = plan.describe(option)
-            if prefill and handoff is not None:
-                route += f"; prefill={prefill.engine.name}"
             job = self._planner.commit(plan, option)
             try:
-                added = plan.hint_fields(option) if handoff is None else handoff
+                added = dispatch.added_fields(option)
                 reply, first = await self._open(request, option, added, may_retry=option is not options[-1])
                 async with reply:
-                    self._count_start(plan, option, job, reply.status, started_s)
-                    return await self._relay(incoming, plan, option, reply, first, route)
+                    self._dispatcher.count_start(dispatch, option, job, reply.status)
+                    return await self._relay(incoming, plan, option, reply, first, dispatch.route(option))
             except _NoReplyError as error:
                 cause = str(error)
             finally:
@@ -127,15 +109,6 @@ class Proxy:
             self._metrics.retries["connection"] += may_retry
             raise _NoReplyError(describe_http(error)) from None
 
-    def _count_start(self, plan: Plan, option: Option, job: Job, status: int, started_s: float) -> None:
-        now_s = time.monotonic()
-        self._metrics.seconds.observe("first_byte", now_s - started_s)
-        if status == 200 and plan.request.has_prompt:
-            option.engine.backlog.first_token(job, now_s)
-            self._metrics.routed[option.reason] += 1
-            if plan.fallback:
-                self._metrics.fallbacks[plan.fallback] += 1
-
     async def _relay(
         self,
         incoming: web.Request,
@@ -149,7 +122,7 @@ class Proxy:
         headers[ROUTE_HEADER] = route
         outcome = "ok" if reply.status < 400 else "engine_error"
         if reply.content.at_eof():
-            self._check(plan, option, chunk[-TAIL_BYTES:])
+            self._dispatcher.check(plan, option, chunk[-TAIL_BYTES:])
             return web.Response(body=chunk, status=reply.status, headers=headers), outcome
         response = web.StreamResponse(status=reply.status, headers=headers)
         before = last = b""
@@ -165,35 +138,8 @@ class Proxy:
                     return response, "broken"
         except ConnectionError:
             return response, "cancelled"
-        self._check(plan, option, (before + last)[-TAIL_BYTES:])
+        self._dispatcher.check(plan, option, (before + last)[-TAIL_BYTES:])
         return response, outcome
-
-    def _check(self, plan: Plan, option: Option, tail: bytes) -> None:
-        engine = option.engine
-        if not plan.request.has_prompt or not (usage := Usage.find(tail)):
-            return
-        engine.reports_cached_tokens |= usage.cached_tokens is not None
-        if engine.reports_cached_tokens:
-            self._metrics.tokens["prompt"] += usage.prompt_tokens
-            self._metrics.tokens["cached"] += usage.cached_tokens or 0
-        # SGLang counts the prompt once for each sample.
-        if not plan.is_exact or plan.request.fields.get("n") not in (None, 1):
-            return
-        self._checks.compare_tokens(model_of(engine), plan.prompt_tokens, usage.prompt_tokens)
-        if (
-            engine.reports_cached_tokens
-            and (found := plan.found.get(engine))
-            and engine not in plan.just_sent
-        ):
-            page_tokens = found.report.recipe.page_tokens
-            cached_tokens = usage.cached_tokens or 0
-            # Without events, the index cannot know what only the engine holds.
-            if (
-                not engine.event_failure
-                or cached_tokens <= option.indexed_tokens
-                or not option.indexed_tokens
-            ):
-                self._checks.compare_hit(model_of(engine), option.indexed_tokens, cached_tokens, page_tokens)
 
 
 async def _break_off(incoming: web.Request, response: web.StreamResponse, option: Option, cause: str) -> None:

@@ -14,6 +14,7 @@ OTHER_ROUTES = (
     *("/tokenize", "/detokenize"),
 )
 UPLOAD_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_POSTED_ROUTES = frozenset((CHAT, COMPLETIONS, *OTHER_ROUTES, *UPLOAD_ROUTES))
 
 # These name an address, a source of pages or a rank, or replace the prompt.
 _PRIVATE_FIELDS = frozenset(
@@ -35,12 +36,26 @@ class RefusalError(Exception):
         self.status = status
         self.code = code
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"content-type": "application/json"} | (
+            {"retry-after": "1"} if self.status in (429, 503) else {}
+        )
+
     def to_json(self) -> bytes:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = "rate_limit_error" if self.status == 429 else kind
         return json.dumps(
             {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
         ).encode()
+
+
+def check_route(method: str, path: str) -> None:
+    """Raises RefusalError unless an engine may be sent it."""
+    if path not in _POSTED_ROUTES:
+        raise RefusalError(404, "unknown_route", f"the gateway does not serve {path[:200]!r}")
+    if method != "POST":
+        raise RefusalError(405, "unknown_route", f"{path} takes POST")
 
 
 @dataclass(eq=False)
