@@ -7,7 +7,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 "$python" -m grpc_tools.protoc -Iproto --python_out="$scratch" --pyi_out="$scratch" \
   --grpc_python_out="$scratch" proto/kvrouterd/v1/*.proto
-rm "$scratch/kvrouterd/v1/common_pb2_grpc.py"
+rm "$scratch"/kvrouterd/v1/{common,picker}_pb2_grpc.py
 # The code ships in the client, which must not import the daemon's package.
 sed -i -E "s/^from kvrouterd\.v1 import/from kvrouterd_client._protocol.generated import/;
            s/'kvrouterd\.v1\.([a-z]+_pb2)'/'kvrouterd_client._protocol.generated.\1'/" "$scratch"/kvrouterd/v1/*

@@ -12,11 +12,13 @@ from kvrouterd.gateway import explain
 from kvrouterd.gateway.admission import Admission
 from kvrouterd.gateway.checks import Checks
 from kvrouterd.gateway.dispatch import Dispatcher
+from kvrouterd.gateway.envoy import add_processor
 from kvrouterd.gateway.fleet import Fleet
 from kvrouterd.gateway.front import Front, front_server
 from kvrouterd.gateway.index import Index
 from kvrouterd.gateway.local_tokenizer import LocalTokenizer
 from kvrouterd.gateway.metrics import GatewayMetrics
+from kvrouterd.gateway.picker import Picker
 from kvrouterd.gateway.planner import Planner
 from kvrouterd.gateway.prefill import Prefills
 from kvrouterd.gateway.probe import Probes
@@ -25,7 +27,7 @@ from kvrouterd.gateway.proxy import Proxy
 from kvrouterd.gateway.tokens import Tokens
 from kvrouterd.gateway.upstream import open_upstream, read_key
 from kvrouterd.serving.daemon import background_tasks, spawn
-from kvrouterd.serving.servers import http_server
+from kvrouterd.serving.servers import grpc_server, http_server
 from kvrouterd.serving.settings.schema import GatewaySettings
 
 log = logging.getLogger(__name__)
@@ -79,7 +81,16 @@ async def running_gateway(settings: GatewaySettings) -> AsyncIterator[None]:
                 http_server(settings.https, metrics.registry, ready, routes, tls=True)
             )
         await fleet.start()
-        await stack.enter_async_context(front_server(settings, front.handle))
+        # The two listeners drain at the same time.
+        front_stack, picker_stack = AsyncExitStack(), AsyncExitStack()
+        stack.push_async_callback(lambda: asyncio.gather(front_stack.aclose(), picker_stack.aclose()))
+        await front_stack.enter_async_context(front_server(settings, front.handle))
+        if settings.picker_listen:
+            picker = {add_processor: Picker(admission, planner, dispatcher, settings.engine_timeout_s)}
+            await picker_stack.enter_async_context(
+                grpc_server(settings.picker_listen, picker, is_public=True, drain_s=settings.drain_s)
+            )
+            log.info("Endpoint Picker on %s", settings.picker_listen)
         spawn(probes.run())
         spawn(problems.keep_logging())
         ready.set()

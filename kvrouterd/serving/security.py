@@ -118,7 +118,7 @@ def uses_tls() -> bool:
     return certificates(policy.credentials) is not None
 
 
-def grpc_server_credentials() -> grpc.ServerCredentials:
+def grpc_server_credentials(is_public: bool = False) -> grpc.ServerCredentials:
     served = _certificates()
 
     def configuration() -> Any:
@@ -130,7 +130,9 @@ def grpc_server_credentials() -> grpc.ServerCredentials:
         earlier, served = served, _certificates()
         return None if served is earlier else configuration()
 
-    return grpc.dynamic_ssl_server_credentials(configuration(), before_handshake, policy.mutual_tls)
+    return grpc.dynamic_ssl_server_credentials(
+        configuration(), before_handshake, policy.mutual_tls and not is_public
+    )
 
 
 def tls_server_context() -> ssl.SSLContext:

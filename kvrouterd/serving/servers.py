@@ -48,21 +48,25 @@ async def grpc_server(
     where: Address | Path,
     servicers: Mapping[Callable[[Any, grpc.aio.Server], None], object],
     ready: asyncio.Event | None = None,
+    is_public: bool = False,
+    drain_s: float | None = None,
 ) -> AsyncIterator[None]:
-    """Each key is a generated `add_..._to_server`. A socket is guarded by its mode alone."""
+    """Each key is a generated `add_..._to_server`. A socket is guarded by its mode alone.
+
+    A public listener speaks another's protocol, whose callers have neither our token nor a certificate.
+    """
     on_network = isinstance(where, Address)
     server = grpc.aio.server(
         options=_SERVER_OPTIONS + on_network * _NETWORK_OPTIONS,
-        interceptors=[security.Gate()] if on_network else [],
+        interceptors=[security.Gate()] if on_network and not is_public else [],
     )
-    if on_network:
+    if on_network and not is_public:
         servicers = {**servicers, add_ProofServiceServicer_to_server: security.ProofService()}
     services = []
     for add, servicer in servicers.items():
         add(servicer, server)
-        services.append(
-            "kvrouterd.v1." + add.__name__.removeprefix("add_").removesuffix("Servicer_to_server")
-        )
+        own_name = "kvrouterd.v1." + add.__name__.removeprefix("add_").removesuffix("Servicer_to_server")
+        services.append(getattr(servicer, "service_name", own_name))
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
 
@@ -74,13 +78,14 @@ async def grpc_server(
 
     await report_health(health_pb2.HealthCheckResponse.NOT_SERVING)
     spawn(report_health(health_pb2.HealthCheckResponse.SERVING, after=ready))
-    reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    if not is_public:
+        reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
         _check_can_listen(where)
         if isinstance(where, Path):
             server.add_insecure_port(unix_target(where))
         elif security.uses_tls():
-            server.add_secure_port(str(where), security.grpc_server_credentials())
+            server.add_secure_port(str(where), security.grpc_server_credentials(is_public))
         else:
             server.add_insecure_port(str(where))
     except (OSError, RuntimeError) as error:
@@ -90,7 +95,7 @@ async def grpc_server(
         yield
     finally:
         await checks.enter_graceful_shutdown()
-        await server.stop(grace=None)
+        await server.stop(grace=drain_s)
 
 
 @asynccontextmanager

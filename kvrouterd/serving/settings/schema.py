@@ -253,6 +253,9 @@ class GatewaySettings(DaemonSettings):
     https: Address | None = setting(
         ADDRESS, None, "With TLS on, status and plans are served here, and only here."
     )
+    picker_listen: Address | None = setting(
+        ADDRESS, None, "Serves Envoy as an Endpoint Picker. Like --listen, it takes no token."
+    )
     routers: Sequence[Address] = setting(
         repeated(ADDRESS), None, "A name may stand for several. Without one, it routes by affinity.", "router"
     )
