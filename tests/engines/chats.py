@@ -94,7 +94,13 @@ def check_prefill_and_decode(fleet):
 
 
 def check_no_request_fails_through_kills(fleet, kill_second_engine):
-    chats, replies = [Chat(fleet.model) for _ in range(4)], []
+    # New chats go to one engine until it has had as many tokens as the other.
+    by_engine, replies = {}, []
+    for _ in range(30):
+        if len(by_engine) < 2:
+            chat = Chat(fleet.model)
+            by_engine[chat.say(fleet.gateway, 120).route["engine"]] = chat
+    chats = list(by_engine.values())
 
     def next_turns():
         replies.extend(turns := [chat.say(fleet.gateway) for chat in chats])
