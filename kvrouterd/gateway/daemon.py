@@ -86,9 +86,11 @@ async def running_gateway(settings: GatewaySettings) -> AsyncIterator[None]:
         stack.push_async_callback(lambda: asyncio.gather(front_stack.aclose(), picker_stack.aclose()))
         await front_stack.enter_async_context(front_server(settings, front.handle))
         if settings.picker_listen:
-            picker = {add_processor: Picker(admission, planner, dispatcher, settings.engine_timeout_s)}
+            picker = Picker(admission, planner, dispatcher, settings.engine_timeout_s)
             await picker_stack.enter_async_context(
-                grpc_server(settings.picker_listen, picker, is_public=True, drain_s=settings.drain_s)
+                grpc_server(
+                    settings.picker_listen, {add_processor: picker}, is_public=True, drain_s=settings.drain_s
+                )
             )
             log.info("Endpoint Picker on %s", settings.picker_listen)
         spawn(probes.run())

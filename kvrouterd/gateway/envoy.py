@@ -102,8 +102,8 @@ class Exchange:
         await self._write(answer)
 
     async def _read(self, *parts: str) -> PickerEvent:
-        event: PickerEvent = await self._context.read()
-        if event is grpc.aio.EOF:
+        event = await self._context.read()
+        if not isinstance(event, PickerEvent):
             raise ExchangeEndedError
         modes = {event.protocol_config.request_body_mode, event.protocol_config.response_body_mode}
         if event.WhichOneof("part") not in parts or (
