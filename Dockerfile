@@ -1,4 +1,4 @@
-# docker build -t kvrouterd .                      the router and the node
+# docker build -t kvrouterd .                      the router, the node and the gateway
 # docker build -t kvrouterd-gpu --target gpu .     the same, for a node with a GPU pool
 # docker build -t kvrouterd-vllm --target vllm .   vLLM with the client and its connector
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.33.0
@@ -24,8 +24,8 @@ RUN groupadd --gid 10001 kvrouterd \
  && install -d -o 10001 -g 10001 /etc/kvrouterd
 ENV PATH=/opt/kvrouterd/bin:$PATH RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=1
 USER 10001:10001
-EXPOSE 7400 7401 7410 7411
-HEALTHCHECK --interval=10s --timeout=10s --start-period=120s CMD kvrouterd health node || kvrouterd health router
+EXPOSE 7400 7401 7410 7411 7431 8080
+HEALTHCHECK --interval=10s --timeout=10s --start-period=120s CMD kvrouterd health node || kvrouterd health router || kvrouterd health gateway
 ENTRYPOINT ["kvrouterd"]
 CMD ["node"]
 

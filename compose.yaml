@@ -1,4 +1,4 @@
-# A router, two nodes, Prometheus and Grafana: docker compose up --build
+# A router, two nodes, a gateway, Prometheus and Grafana: docker compose up --build
 name: kvrouterd
 
 x-daemon: &daemon
@@ -46,14 +46,27 @@ services:
   node-a:
     <<: *daemon
     command: [node]
-    environment: {<<: *node-settings, KVROUTERD_ADVERTISE: "node-a:7410"}
+    environment: {<<: *node-settings, KVROUTERD_ADVERTISE: "node-a:7410", KVROUTERD_ENGINE_URL: "${ENGINE_URL_A:-}"}
     volumes: ["secrets:/etc/kvrouterd:ro", "pool-a:/dev/shm/kvrouterd"]
 
   node-b:
     <<: *daemon
     command: [node]
-    environment: {<<: *node-settings, KVROUTERD_ADVERTISE: "node-b:7410"}
+    environment: {<<: *node-settings, KVROUTERD_ADVERTISE: "node-b:7410", KVROUTERD_ENGINE_URL: "${ENGINE_URL_B:-}"}
     volumes: ["secrets:/etc/kvrouterd:ro", "pool-b:/dev/shm/kvrouterd"]
+
+  gateway:
+    <<: *daemon
+    command: [gateway]
+    environment:
+      KVROUTERD_TOKEN_FILE: /etc/kvrouterd/token
+      KVROUTERD_LISTEN: 0.0.0.0:8080
+      KVROUTERD_HTTP: 0.0.0.0:7431
+      KVROUTERD_ROUTER: router:7400
+    volumes: ["secrets:/etc/kvrouterd:ro"]
+    ports: ["127.0.0.1:7430:8080"]
+    # Longer than --drain-timeout.
+    stop_grace_period: 75s
 
   prometheus:
     image: prom/prometheus:v3.5.0

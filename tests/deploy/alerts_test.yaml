@@ -50,3 +50,25 @@ tests:
           - {labels: '{alertname="KvrouterdPoolExhausted", instance="bad"}', value: 1}
           - {labels: '{alertname="KvrouterdPeerFailures", instance="bad"}', value: 1}
           - {labels: '{alertname="KvrouterdCallsRefused", instance="bad"}', value: 1}
+  - interval: 1m
+    input_series:
+      - {series: 'kvrouterd_gateway_engines{instance="bad", state="up"}', values: 2x20 0x19}
+      - {series: 'kvrouterd_gateway_engines{instance="good", state="up"}', values: 0x20 2x19}
+      - {series: 'kvrouterd_gateway_engines{instance="good", state="down"}', values: 0x40}
+      - {series: 'kvrouterd_gateway_problems{instance="bad", kind="no_engines"}', values: 1x40}
+      - {series: 'kvrouterd_gateway_problems{instance="bad", kind="wrong_hits"}', values: 0x30 1x9}
+      - {series: 'kvrouterd_gateway_problems{instance="good", kind="no_router"}', values: 0x38 1 1}
+      - {series: 'kvrouterd_gateway_problems{instance="bad", kind="no_events"}', values: 1x40}
+      - {series: 'kvrouterd_gateway_problems{instance="good", kind="engine_down"}', values: 0x25 1x14}
+      - {series: 'kvrouterd_gateway_requests_total{instance="bad", outcome="unavailable"}', values: 0+10x40}
+      - {series: 'kvrouterd_gateway_requests_total{instance="bad", outcome="ok"}', values: 0+90x40}
+      - {series: 'kvrouterd_gateway_requests_total{instance="good", outcome="refused"}', values: 0+50x40}
+      - {series: 'kvrouterd_gateway_requests_total{instance="good", outcome="broken"}', values: 0+1x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="KvrouterdGatewayHasNoEngine", instance="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdGatewayNotRoutingByCache", instance="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdGatewayImpaired", instance="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdGatewayRequestsFailing", instance="bad"}', value: 1}

@@ -31,6 +31,30 @@ with Client(*address) as client:
 assert result.pages == 8 and (kv == pages).all(), result
 """
 
+_SERVER = """
+import json, sys, numpy as np
+from aiohttp import web
+from kvrouterd_client import Client, HashRecipe, page_hashes
+import zmq
+events = json.loads(sys.argv[sys.argv.index("--kv-events-config") + 1])
+(publisher := zmq.Context().socket(zmq.PUB)).connect(events["endpoint"])
+recipe = HashRecipe(engine="kvrouterd", page_tokens=1, test_hash=page_hashes(range(2), 1)[1])
+client = Client()
+client.report_engine(model="deployed", recipe=recipe, events_endpoint=events["endpoint"])
+cache = client.register(model="deployed", page_tokens=1, layers=[np.zeros((128, 1 << 16), np.uint8)])
+async def answer(request):
+    if request.can_read_body and isinstance(probe := (await request.json())["prompt"], list):
+        await cache.store(page_hashes(probe, 1), range(len(probe)))
+    return web.json_response({"data": [{"id": "deployed"}], "tokens": list(range(8))})
+(app := web.Application()).router.add_route("*", "/{path:.*}", answer)
+web.run_app(app, port=8000)
+"""
+
+
+def engine_server(*vllm_arguments):
+    """A command that answers as a vLLM server would, for which every prompt is the eight known pages."""
+    return ["/opt/kvrouterd/bin/python", "-c", _SERVER, *vllm_arguments]
+
 
 def engine(action, *address):
     """A command that stores eight known pages, or loads and checks them."""
@@ -119,11 +143,13 @@ class Network(ExitStack):
         pipe = subprocess.PIPE
         holder = self.enter_context(
             subprocess.Popen(
-                ["unshare", "--net", "--mount", "sh", "-c", "echo; exec cat"], stdin=pipe, stdout=pipe
+                ["unshare", "--net", "--mount", "--uts", "sh", "-c", "hostname host$$; echo; exec cat"],
+                stdin=pipe,
+                stdout=pipe,
             )
         )
         assert holder.stdout.readline()
-        holder.enter = ["nsenter", f"--target={holder.pid}", "--net", "--mount"]
+        holder.enter = ["nsenter", f"--target={holder.pid}", "--net", "--mount", "--uts"]
         return holder
 
     def host(self, *names):

@@ -10,12 +10,12 @@ import pytest
 import yaml
 
 from kvrouterd.cli.cluster import free_address
-from kvrouterd.serving.settings.values import size_bytes
+from kvrouterd.serving.settings.values import duration_s, size_bytes
 from kvrouterd_client import __version__
 from kvrouterd_client.connectors import vllm
 from kvrouterd_client.connectors._core import Settings
 from tests.certificates import issue_certificates
-from tests.deploy.sandbox import ROOT, Container, check_settings, engine, run
+from tests.deploy.sandbox import ROOT, Container, check_settings, engine, engine_server, run
 from tests.support import eventually
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(900)]
@@ -24,6 +24,12 @@ CHART = ROOT / "deploy/helm/kvrouterd"
 VARIANTS = {
     "default": {},
     "daemonset": {"node": {"mode": "daemonset"}},
+    "host-port": {"node": {"mode": "daemonset"}, "engine": {"hostPort": 8100}, "ipv6": True},
+    "insecure": {
+        "auth": {"token": {"enabled": False}},
+        "router": {"settings": {"insecure": True}},
+        "node": {"settings": {"insecure": True, "engine-events": "tcp://127.0.0.1:6000"}},
+    },
     "own-engines": {
         "node": {"mode": "daemonset"},
         "engine": {"enabled": False},
@@ -37,6 +43,12 @@ VARIANTS = {
         "auth": {"token": {"existingSecret": "ours"}},
         "monitoring": {"operator": True, "dashboard": True, "labels": {"release": "prometheus"}},
         "router": {"settings": {"node-expiry": "5s", "weight-load": 2.5}},
+        "gateway": {
+            "picker": True,
+            "drainSeconds": 300,
+            "engineKeySecret": "key",
+            "settings": {"max-requests": 64},
+        },
         "node": {"settings": {"checksums": False, "router": ["a:1", "b:2"]}, "env": {"UCX_TLS": "tcp"}},
         "engine": {
             "connector": {"tenant": "a"},
@@ -68,7 +80,7 @@ def environment(container, ip):
         if "value" in each:
             found[each["name"]] = re.sub(r"\$\((\w+)\)", lambda name: found[name[1]], each["value"])
         else:
-            found[each["name"]] = {"status.podIP": ip, "spec.nodeName": "machine"}[
+            found[each["name"]] = {"status.podIP": ip, "status.hostIP": ip, "spec.nodeName": "machine"}[
                 each["valueFrom"]["fieldRef"]["fieldPath"]
             ]
     return found
@@ -187,7 +199,8 @@ def test_the_api_server_and_the_command_line_accept_each_variant(kubeconfig, tmp
     (tmp_path / "token").write_text("0123456789abcdef")
     found = {name: each for workload in workloads(objects) for name, each in containers(workload).items()}
     ip, settings = "2001:db8::1" if VARIANTS[variant].get("ipv6") else "192.0.2.1", {}
-    for role in ("router", "node"):
+    assert ("gateway" in found) == (variant not in ("daemonset", "own-engines", "gpu-pool-daemonset"))
+    for role in (each for each in ("gateway", "router", "node") if each in found):
         variables = environment(found[role], ip)
         for name, value in variables.items():
             if value.startswith("/run/secrets"):
@@ -200,6 +213,24 @@ def test_the_api_server_and_the_command_line_accept_each_variant(kubeconfig, tmp
     assert size_bytes(found["node"]["resources"]["limits"]["memory"]) > size_bytes(settings["host-pool"])
     if variant == "customised":
         assert settings.items() >= {"weight-load": "2.5", "checksums": "false", "router": "a:1,b:2"}.items()
+        assert (
+            settings.items() >= {"picker-listen": "0.0.0.0:9002", "tenant": "a", "max-requests": "64"}.items()
+        )
+    if variant == "host-port":
+        assert settings["engine-url"] == f"http://[{ip}]:{found['vllm']['ports'][0]['hostPort']}"
+    if variant == "insecure":
+        assert settings["engine-events-bind"] == "false" and "--kv-events-config" not in found["vllm"]["args"]
+    elif "gateway" in found:
+        arguments = found["vllm"]["args"]
+        events = json.loads(arguments[arguments.index("--kv-events-config") + 1])
+        assert events["endpoint"] == settings["engine-events"]
+        assert (settings["engine-events-bind"] == "true") == events["endpoint"].startswith("tcp://127.0.0.1")
+    if "gateway" in found:
+        (pod,) = (
+            each["spec"]["template"]["spec"] for each in workloads(objects) if "gateway" in containers(each)
+        )
+        pause_s = int(found["gateway"]["lifecycle"]["preStop"]["exec"]["command"][1])
+        assert pod["terminationGracePeriodSeconds"] > pause_s + duration_s(settings["drain-timeout"])
     if arguments := found.get("vllm", {}).get("args"):
         transfer = json.loads(arguments[arguments.index("--kv-transfer-config") + 1])
         assert transfer["kv_connector_module_path"] == vllm.__name__
@@ -224,6 +255,7 @@ def test_an_upgrade_keeps_the_token(kubeconfig):
         ("node.hostpool=8Gi", "hostpool"),
         ("auth.token.enabled=false", "insecure"),
         ("engine.enabled=false", "daemonset"),
+        ("gateway.settings.drain-timeout=5m", "drainSeconds"),
     ],
 )
 def test_bad_values_are_refused(value, cause):
@@ -249,7 +281,7 @@ def test_the_default_chart_is_a_working_cluster(network):
         names = [f"{headless['metadata']['name']}.fleet.svc"] * is_selected
         placed += [(workload, network.host(*names)) for _ in range(workload["spec"]["replicas"])]
 
-    started = {"router": [], "node": [], "vllm": []}
+    started = {"router": [], "node": [], "vllm": [], "gateway": []}
     for workload, host in placed:
         pod = workload["spec"]["template"]["spec"]
         user, volumes = pod["securityContext"], {}
@@ -288,15 +320,53 @@ def test_the_default_chart_is_a_working_cluster(network):
     assert [router["failure"] for router in reader["routers"]] == ["", ""]
     started["node"][1].run("kvrouterd", "doctor")
 
-    policy = [each for each in objects if each["kind"] == "NetworkPolicy"][1]["spec"]["ingress"]
-    allowed = {
+    (arguments,) = (
+        containers(each)["vllm"]["args"] for each in workloads(objects) if "vllm" in containers(each)
+    )
+    for container in started["vllm"]:
+        container.start(*engine_server(*arguments))
+    for gateway in started["gateway"]:
+        explain = "kvrouterd explain --model deployed --prompt Hi"
+        eventually(lambda each=gateway, explain=explain: each.succeeds(f"{explain} | grep 'in its node'"), 60)
+        ask = (
+            "curl",
+            "-fsi",
+            "--noproxy",
+            "*",
+            f"{gateway.host.ip}:8080/v1/completions",
+            "-d",
+            '{"prompt": "Hi"}',
+        )
+        assert re.search(
+            "x-kvrouterd-route: engine=http://198.18.0.[0-9]+:8000",
+            run(*started["router"][0].host.enter, *ask),
+        )
+    eventually(
+        lambda: [each["healthy_engines"] for each in started["router"][0].status()["gateways"]] == [2, 2]
+    )
+
+    policies = {
+        each["metadata"]["name"]: each["spec"]["ingress"]
+        for each in objects
+        if each["kind"] == "NetworkPolicy"
+    }
+    assert {7410, 7411} < open_ports(started["node"][0]) <= allowed_ports(policies["kv-kvrouterd-node"])
+    assert (
+        {7431, 8080} == open_ports(started["gateway"][0]) <= allowed_ports(policies["kv-kvrouterd-gateway"])
+    )
+
+
+def allowed_ports(policy):
+    return {
         port
         for rule in policy
         for each in rule["ports"]
         for port in range(each["port"], each.get("endPort", each["port"]) + 1)
     }
-    listening = {
-        int(line.split()[3].rpartition(":")[2])
-        for line in run(*started["node"][0].host.enter, "ss", "-Hltn").splitlines()
-    }
-    assert {7410, 7411} < listening <= allowed
+
+
+def open_ports(container):
+    addresses = (
+        line.split()[3].rpartition(":") for line in run(*container.host.enter, "ss", "-Hltn").splitlines()
+    )
+    return {int(port) for host, _, port in addresses if host != "127.0.0.1"}

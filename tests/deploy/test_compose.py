@@ -56,7 +56,7 @@ def bring_up(network):
             hosts[name], service.get("environment", {}), mounts, "0:0" if name == "prometheus" else None
         )
     services["token"].run(*compose["services"]["token"]["entrypoint"])
-    for name in ("router", "node-a", "node-b"):
+    for name in ("router", "node-a", "node-b", "gateway"):
         services[name].start(*network.image.entrypoint, *compose["services"][name]["command"])
     services["prometheus"].start(
         shutil.which("prometheus"),
@@ -70,7 +70,7 @@ def test_the_compose_file_is_a_working_and_monitored_cluster(network):
     services, token = bring_up(network)
     health_check = network.image.settings["HEALTHCHECK"].partition(" CMD ")[2]
     assert not services["token"].succeeds(health_check)
-    for name, port in (("router", 7401), ("node-a", 7411), ("node-b", 7411)):
+    for name, port in (("router", 7401), ("node-a", 7411), ("node-b", 7411), ("gateway", 7431)):
         services[name].get(f"http://127.0.0.1:{port}/readyz")
         assert services[name].succeeds(health_check)
     services["node-a"].run(*engine("store"))
@@ -78,9 +78,12 @@ def test_the_compose_file_is_a_working_and_monitored_cluster(network):
     assert services["router"].status()["nodes"][1]["peers"] == [
         {"address": "node-a:7410", "transport": "tcp/eth0"}
     ]
+    services["gateway"].run(
+        "/opt/kvrouterd/bin/python", "-c", "import jinja2; from transformers import AutoTokenizer"
+    )
     check_libraries(services["node-b"].process.pid)
     check_standard_tools(services["router"], token)
-    for name, port in (("router", 7401), ("node-b", 7411)):
+    for name, port in (("router", 7401), ("node-b", 7411), ("gateway", 7431)):
         run("promtool", "check", "metrics", input=services[name].get(f"http://127.0.0.1:{port}/metrics"))
     check_monitoring(services["prometheus"])
 
@@ -136,7 +139,7 @@ def check_monitoring(prometheus):
 
     # Rates need two samples from after the transfer.
     eventually(lambda: len(query("count_over_time(kvrouterd_peer_transports[1m]) > 1")) == 1, 60)
-    eventually(lambda: len(query("up == 1 and sum_over_time(up[1m]) > 1")) == 3, 60)
+    eventually(lambda: len(query("up == 1 and sum_over_time(up[1m]) > 1")) == 4, 60)
     exported = set(ask("label/__name__/values"))
     dashboard = (MONITORING / "dashboard.json").read_text()
     for text in (dashboard, *(rule["expr"] for rule in alerts())):
@@ -146,4 +149,6 @@ def check_monitoring(prometheus):
             expression = re.sub(r"\$(job|instance)", ".+", target["expr"]).replace("$__rate_interval", "1m")
             assert query(expression), f"{panel['title']} is empty"
     eventually(lambda: {rule["health"] for rule in ask("rules")["groups"][0]["rules"]} == {"ok"}, 60)
-    assert ask("alerts")["alerts"] == []
+    assert [each["labels"]["alertname"] for each in ask("alerts")["alerts"]] == [
+        "KvrouterdGatewayHasNoEngine"
+    ]

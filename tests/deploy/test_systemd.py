@@ -6,11 +6,12 @@ import subprocess
 import pytest
 
 from tests.deploy.sandbox import ROOT, Container, check_settings, engine, run
+from tests.support import eventually
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(900)]
 
 FOLDER = ROOT / "deploy/systemd"
-UNITS = {role: FOLDER / f"kvrouterd-{role}.service" for role in ("router", "node")}
+UNITS = {role: FOLDER / f"kvrouterd-{role}.service" for role in ("router", "node", "gateway")}
 
 
 def service(role):
@@ -80,3 +81,8 @@ def test_the_units_start_a_cluster_whose_restart_keeps_the_cache(network):
         member.run(*engine("load", address))
         report = node.status("--config=/etc/kvrouterd/kvrouterd.toml")
         assert report["routers"][0]["nodes"] == ["127.0.0.1:7410"]
+        gateway = start("gateway")
+        gateway.run("kvrouterd", "health", "gateway", "--config=/etc/kvrouterd/kvrouterd.toml")
+        eventually(lambda: node.status("--config=/etc/kvrouterd/kvrouterd.toml")["gateways"])
+        gateway.process.terminate()
+        assert (manager.recv(64), gateway.process.wait(60)) == (b"STOPPING=1", 0)

@@ -24,6 +24,26 @@ router:
   nodeSelector: {}
   tolerations: []
 
+# The OpenAI front. With a DaemonSet, it is left out unless engine.hostPort or an `engine-url` setting names the engines.
+gateway:
+  enabled: true
+  replicas: 2
+  # How long requests in flight may go on in a rollout.
+  drainSeconds: 60
+  # Also serve as an Endpoint Picker, on port 9002.
+  picker: false
+  # A secret with the key `key`, if the engines have an API key.
+  engineKeySecret: ""
+  # Any gateway setting, as in `tokenizer: org/name`.
+  settings: {}
+  # In a container's form, as for HF_TOKEN.
+  env: []
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+    limits: {memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+
 node:
   # sidecar: a node in each engine's pod. daemonset: a node on each machine, which outlives those pods.
   mode: sidecar
@@ -48,6 +68,10 @@ engine:
   image: kvrouterd-vllm:latest
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   replicas: 2
+  # Have vLLM tell its node what is in its own cache. With a DaemonSet, that needs hostPort and one data-parallel rank.
+  events: true
+  # With a DaemonSet: each machine has one engine, at this port of the machine, and its node names it to the gateway.
+  hostPort: 0
   # For `vllm serve`.
   args: []
   # The connector's options, as in `tenant: team-a`.
@@ -76,7 +100,7 @@ rdma:
 
 networkPolicy:
   enabled: true
-  # Who may call the routers, the engines and the nodes' gRPC. UCX stays between nodes.
+  # Who may call the gateways, the routers, the engines and the nodes' gRPC. UCX stays between nodes.
   clients:
     - podSelector: {}
   # Who may scrape.

@@ -60,3 +60,34 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps refusing calls for their {{ $labels.reason }}."
           action: Finish the token's rotation or the upgrade. If there is none, find out who is calling.
+      - alert: KvrouterdGatewayHasNoEngine
+        expr: kvrouterd_gateway_engines{state="up"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Gateway {{ $labels.instance }} has no healthy engine, and refuses every request.
+          action: Run `kvrouterd status`. Check the engines, and their nodes' --engine-url.
+      - alert: KvrouterdGatewayNotRoutingByCache
+        # Every kind that the other alerts do not cover.
+        expr: kvrouterd_gateway_problems{kind!~"no_engines|engine_down|no_events|not_probed|tokenizer_differs"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Gateway {{ $labels.instance }} has fallen back to affinity: {{ $labels.kind }}."
+          action: Run `kvrouterd status`, which names the engine or model, the cause and the fix.
+      - alert: KvrouterdGatewayImpaired
+        expr: kvrouterd_gateway_problems{kind=~"engine_down|no_events|not_probed|tokenizer_differs"} > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Gateway {{ $labels.instance }} routes less well than it could: {{ $labels.kind }}."
+          action: Run `kvrouterd status`, which names the engine or model, the cause and the fix.
+      - alert: KvrouterdGatewayRequestsFailing
+        expr: |
+          sum without (outcome) (rate(kvrouterd_gateway_requests_total{outcome=~"overloaded|unavailable|broken"}[5m]))
+          / sum without (outcome) (rate(kvrouterd_gateway_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Gateway {{ $labels.instance }} fails {{ $value | humanizePercentage }} of its requests.
+          action: See their outcomes on the dashboard. Add engines or gateways if they are overloaded, and otherwise read its log.

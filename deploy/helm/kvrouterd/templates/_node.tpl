@@ -60,6 +60,13 @@ shareProcessNamespace: true
 {{- $_ := set $settings "host-label" "$(MACHINE)" }}
 {{- if eq .Values.node.mode "sidecar" }}
 {{- $_ := set $settings "engine-url" (ternary "http://[$(POD_IP)]:8000" "http://$(POD_IP):8000" .Values.ipv6) }}
+{{- else if .Values.engine.hostPort }}
+{{- $_ := set $settings "engine-url" (printf (ternary "http://[$(HOST_IP)]:%d" "http://$(HOST_IP):%d" .Values.ipv6) (int .Values.engine.hostPort)) }}
+{{- end }}
+{{- with include "kvrouterd.eventsEndpoint" . }}
+{{- $_ := set $settings "engine-events" . }}
+{{- /* vLLM connects to an address, and listens on a path. */}}
+{{- $_ := set $settings "engine-events-bind" (hasPrefix "tcp" .) }}
 {{- end }}
 {{- if and .Values.rdma.enabled .Values.rdma.required }}
 {{- $_ := set $settings "require-rdma" true }}
@@ -82,6 +89,7 @@ ports:
   - {name: metrics, containerPort: 7411}
 env:
   - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+  - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
   - {name: MACHINE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
   - {name: UCX_TCP_PORT_RANGE, value: 7420-7483}
   {{- if .Values.gpu.pool }}

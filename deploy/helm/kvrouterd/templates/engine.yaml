@@ -39,6 +39,11 @@ spec:
             - "--host={{ ternary "::" "0.0.0.0" .Values.ipv6 }}"
             - --kv-transfer-config
             - {{ toJson $transfer | quote }}
+            {{- with include "kvrouterd.eventsEndpoint" . }}
+            {{- $replay := ternary "tcp://127.0.0.1:5857" (printf "%s-replay" .) $sidecar }}
+            - --kv-events-config
+            - {{ dict "enable_kv_cache_events" true "publisher" "zmq" "endpoint" . "replay_endpoint" $replay | toJson | quote }}
+            {{- end }}
             {{- range .Values.engine.args }}
             - {{ quote . }}
             {{- end }}
@@ -52,7 +57,11 @@ spec:
             - {{ toJson . }}
             {{- end }}
           ports:
-            - {name: http, containerPort: 8000}
+            - name: http
+              containerPort: 8000
+              {{- if and .Values.engine.hostPort (not $sidecar) }}
+              hostPort: {{ .Values.engine.hostPort }}
+              {{- end }}
           readinessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5

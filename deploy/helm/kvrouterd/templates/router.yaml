@@ -47,7 +47,7 @@ spec:
           volumeMounts: {{- include "kvrouterd.secretMounts" . | trim | nindent 12 }}
       volumes: {{- include "kvrouterd.secretVolumes" . | trim | nindent 8 }}
 ---
-# For nodes, which feed every router, and must find a new one before it can be ready.
+# For gateways and for nodes, which feed every router, and must find a new one before it can be ready.
 apiVersion: v1
 kind: Service
 {{ include "kvrouterd.metadata" (list . "routers") }}
@@ -58,7 +58,7 @@ spec:
   ports:
     - {name: grpc, port: 7400}
 ---
-# For gateways, which need any router that is ready.
+# For `RouterClient` and other callers, which need any router that is ready.
 apiVersion: v1
 kind: Service
 {{ include "kvrouterd.metadata" (list . "router") }}
