@@ -54,6 +54,7 @@ class Dispatcher:
         prefill = split_roles(plan)
         if not prefill or (handoff := await self._prefills.run(plan, prefill)) is None:
             return Dispatch(plan, started_s, None, {})
+        plan.is_handed_off = bool(handoff)
         for option in plan.options:
             option.peer_tokens = plan.prompt_tokens
         self._planner.rerank(plan)
@@ -84,17 +85,12 @@ class Dispatcher:
         if not plan.is_exact or plan.request.fields.get("n") not in (None, 1):
             return
         self._checks.compare_tokens(model_of(engine), plan.prompt_tokens, usage.prompt_tokens)
-        if (
-            engine.reports_cached_tokens
-            and (found := plan.found.get(engine))
-            and engine not in plan.just_sent
-        ):
-            page_tokens = found.report.recipe.page_tokens
-            cached_tokens = usage.cached_tokens or 0
-            # Without events, the index cannot know what only the engine holds.
-            if (
-                not engine.event_failure
-                or cached_tokens <= option.indexed_tokens
-                or not option.indexed_tokens
-            ):
-                self._checks.compare_hit(model_of(engine), option.indexed_tokens, cached_tokens, page_tokens)
+        found = plan.found.get(engine)
+        if not found or not engine.reports_cached_tokens or engine in plan.just_sent or plan.is_handed_off:
+            return
+        cached_tokens = usage.cached_tokens or 0
+        # Without events, the index cannot know what only the engine holds. A hit that nothing foresaw counts.
+        if engine.event_failure and cached_tokens > option.indexed_tokens and option.cached_tokens:
+            return
+        page_tokens = found.report.recipe.page_tokens
+        self._checks.compare_hit(model_of(engine), option.indexed_tokens, cached_tokens, page_tokens)

@@ -1,5 +1,6 @@
 """Sends a request to its engine, and passes the reply's bytes on as they come."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Mapping
@@ -129,14 +130,17 @@ class Proxy:
         try:
             await response.prepare(incoming)
             while chunk:
-                await response.write(chunk)
+                async with asyncio.timeout(self._timeout_s):
+                    await response.write(chunk)
                 before, last = (before + last)[-TAIL_BYTES:], chunk
                 try:
                     chunk = await reply.content.readany()
                 except HTTP_ERRORS as error:
                     await _break_off(incoming, response, option, describe_http(error))
                     return response, "broken"
-        except ConnectionError:
+        except (ConnectionError, TimeoutError):  # The caller has left, or has stopped reading.
+            if incoming.transport:
+                incoming.transport.abort()
             return response, "cancelled"
         self._dispatcher.check(plan, option, (before + last)[-TAIL_BYTES:])
         return response, outcome
