@@ -51,6 +51,10 @@ async def pages_of(flags: PromptFlags, request: Request, node: str) -> list[cont
                 request = replace(request, fields=request.fields | {"model": served_names[0]})
         tokens = await prefix_tokens(request, _tokenizer(flags, upstream, server))
     adapter = server.adapters.get(request.model) if server and is_adapter else None
+    if is_adapter and not adapter:
+        raise click.ClickException(
+            f"the engine does not list the adapter {request.model}: load it, or give --engine-key-file"
+        )
     found = {}
     for report, _ in connectors:
         try:

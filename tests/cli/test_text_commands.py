@@ -3,22 +3,24 @@
 import asyncio
 import json
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import click
 import pytest
+from aiohttp import web
 
 from kvrouterd.cli.cluster import Cluster, free_address
 from kvrouterd.cli.main import DEMO_MODEL
 from kvrouterd.cli.prompt_pages import prefix_tokens
 from kvrouterd.gateway.request import CHAT, Request
+from kvrouterd.serving.recipes import Adapter, prompt_hashes
 from kvrouterd.serving.security import policy
 from tests.certificates import issue_certificates
 from tests.forking import fork_daemon
 from tests.gateway.calls import explain, receive, send, start_fleet, text
 from tests.gateway.simulated import MODEL, SimulatedEngine, byte_tokens, vllm_hashes
-from tests.support import MIB, command, eventually
+from tests.support import MIB, command, engines_of, eventually
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -181,6 +183,36 @@ def test_a_lone_node_without_an_engine_url_takes_a_tokenizer(cluster, tmp_path):
         found = answer("lookup", *flags, f"--tokenizer={DEMO_MODEL}")
         tokens = len(tokenizer.apply_chat_template([system])["input_ids"])
         assert found["pages"] == found["asked_pages"] == found["nodes"][0]["memory_pages"] == tokens
+
+
+class EngineWithAdapter(SimulatedEngine):
+    async def _handle(self, request):
+        if request.path != "/v1/models" or request.headers.get("authorization") != "Bearer key":
+            return await super()._handle(request)
+        return web.json_response(
+            {"data": [{"id": MODEL}, {"id": "tuned", "root": "/tuned", "parent": MODEL}]}
+        )
+
+
+def test_a_name_stands_for_each_revision_and_an_adapter_for_its_own_pages(cluster, tmp_path):
+    with closing(EngineWithAdapter(key="key")) as old, closing(SimulatedEngine()) as new:
+        node = cluster.node(8 * MIB, None, f"--engine-url={old.url}")
+        node.wait_ready()
+        old.connect(node, "1", adapters={"tuned": "v1"}), new.connect(node, "2")
+        eventually(lambda: len(engines_of(node).connectors) == 2)
+        flags = f"--node={node.address}", f"--prompt={(prompt := text(64))}"
+        compute(new, {"prompt": prompt})
+        assert answer("pin", *flags, f"--model={MODEL}")["pages"] == 4
+        assert answer("lookup", *flags, f"--model={MODEL}")["model"] == f"{MODEL}@2"
+        assert "no node holds page 0" in refusal("pin", *flags, f"--model={MODEL}@1")
+
+        assert "does not list the adapter tuned" in refusal("pin", *flags, "--model=tuned")
+        (key := tmp_path / "key").write_text("key\n")
+        (report,) = (each.report for each in engines_of(node).connectors if each.report.adapters)
+        hashes = prompt_hashes(report, list(prompt.encode()), adapter=Adapter("tuned", "/tuned")).pages
+        assert old._caches[0].store(hashes[:3], range(3)).result().pages == 3
+        assert answer("lookup", *flags, "--model=tuned", f"--engine-key-file={key}")["pages"] == 3
+        assert answer("lookup", *flags, f"--model={MODEL}@1")["pages"] == 0
 
 
 def test_explain_agrees_with_and_without_a_gateway(served):
