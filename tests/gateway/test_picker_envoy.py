@@ -5,6 +5,8 @@ import re
 import socket
 import subprocess
 from base64 import b64decode
+from contextlib import closing
+from http.client import IncompleteRead
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -121,3 +123,16 @@ def test_a_caller_that_leaves_envoy_frees_its_engine(picked, envoy):
     eventually(lambda: counted(picked.gateway, "requests_total", outcome="cancelled") == 1)
     eventually(lambda: sum(each.aborted for each in picked.engines) == 1)
     assert sum(each["requests"] for each in explain(picked.gateway, "a")["engines"]) == 0
+
+
+def test_a_reply_that_breaks_off_is_not_passed_on_as_whole(picked, envoy):
+    for engine in picked.engines:
+        engine.faults.add("hang_up_late")
+        engine.may_finish.clear()
+    with closing(send(envoy.listen, "/v1/chat/completions", chat_body(text(), stream=True))) as connection:
+        response = connection.getresponse()
+        for engine in picked.engines:
+            engine.may_finish.set()
+        with pytest.raises(IncompleteRead):
+            response.read()
+    eventually(lambda: counted(picked.gateway, "requests_total", outcome="cancelled") == 1)
