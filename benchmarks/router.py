@@ -12,7 +12,6 @@ import asyncio
 import gc
 import json
 import sys
-from collections import deque
 from time import perf_counter, sleep
 
 import grpc
@@ -71,6 +70,8 @@ class Node:
         self.channel, self._call = open_stream(router, "Inventory")
         self._node = router_pb2.Node(incarnation=number + 1, address=f"127.0.0.1:{number + 1}")
         self._sequence = self.events = 0
+        # The keys that it evicts next.
+        self.oldest = new_keys(0)
 
     async def join(self):
         hello = router_pb2.InventoryRequest(node=self._node, protocol_version=PROTOCOL_VERSION)
@@ -103,7 +104,8 @@ class Fleet:
         self.nodes = [await Node(self.router, number).join() for number in range(self.args.nodes)]
         for node in self.nodes:
             await node.snapshot(SPEC.router_keys(self.prompts[0][:ROOT_PAGES]))
-            await node.snapshot(new_keys(self.args.pages // len(self.nodes)))
+            await node.snapshot(keys := new_keys(self.args.pages // len(self.nodes)))
+            node.oldest = keys[:4096].copy()
         for number, keys in enumerate(map(SPEC.router_keys, self.prompts)):
             await self.nodes[number % len(self.nodes)].snapshot(keys)
             await self.nodes[(number + 21) % len(self.nodes)].snapshot(keys[: len(keys) // 4])
@@ -115,14 +117,13 @@ class Fleet:
 
     async def churn(self, events_per_s, seconds, pages):
         """Each report evicts as many pages as it stores. Returns the rate that the router applied."""
-        held, started_s = [deque() for _ in self.nodes], perf_counter()
+        started_s = perf_counter()
         every_s = pages / events_per_s
         for number in range(int(seconds / every_s)):
             await asyncio.sleep(started_s + number * every_s - perf_counter())
-            own, keys = held[number % len(held)], new_keys(pages)
-            own.append(keys[: pages // 2])
-            evicted = ("removed", own.popleft()) if len(own) > 2 else ("added", keys[pages // 2 :])
-            await self.nodes[number % len(held)].report([evicted, ("added", own[-1])])
+            node, stored = self.nodes[number % len(self.nodes)], new_keys(pages // 2)
+            evicted, node.oldest = np.split(np.concatenate([node.oldest, stored]), [len(stored)])
+            await node.report([("removed", evicted), ("added", stored)])
         sent = sum(node.events for node in self.nodes)
         behind, elapsed_s = sent - await asyncio.to_thread(applied, self.router), perf_counter() - started_s
         return (int(seconds / every_s) * pages - behind) / elapsed_s
