@@ -9,9 +9,13 @@ _LOAD_COSTS = {"node": 0.05, "peer": 0.1, "disk": 0.15}
 _FIRST_LOAD_TOKENS = 16
 # What a running request takes from a new one's prefill.
 _REQUEST_TOKENS = 64
-# A prompt of which less is in any engine's cache is new. New ones are spread, so that every cache is used.
+# A prompt is new unless some engine has this share of what another lacks.
 _NEW_SHARE = 0.25
-_INFLOW_COST = 0.1
+# A new prompt is long at this many times the work of the mean request.
+_LONG_RATIO = 2.5
+# An engine is crowded past this many times the others' mean number of requests, and this many more.
+_CROWDED_RATIO = 2
+_CROWDED_REQUESTS = 8
 
 
 @dataclass(slots=True)
@@ -55,18 +59,54 @@ class Option:
 
 def rank(options: list[Option], prompt_tokens: int, cache_weight: float, now_s: float) -> list[Option]:
     """The best first. A request's own work counts `cache_weight` times, since it also delays later ones."""
-    most_held = max(max(each.engine_tokens, each.affinity_tokens) for each in options)
-    is_new = most_held < _NEW_SHARE * prompt_tokens
-    for option in options:
+    crowded = _crowded([each.engine for each in options])
+    for option, placement_cost in zip(options, _placement_costs(options, prompt_tokens, now_s), strict=True):
         engine = option.engine
         option.prefill_tokens = _prefill_tokens(option, prompt_tokens)
+        # A crowded engine gets no extra credit for its cache, or a popular prefix would never be copied.
+        weighted_tokens = prompt_tokens if engine in crowded else option.prefill_tokens
         option.cost = (
-            cache_weight * option.prefill_tokens
+            option.prefill_tokens
+            + (cache_weight - 1) * weighted_tokens
             + engine.backlog.tokens(now_s)
-            + _REQUEST_TOKENS * (engine.backlog.requests + engine.other_requests)
-            + is_new * _INFLOW_COST * engine.backlog.inflow_tokens(now_s)
+            + _REQUEST_TOKENS * _requests(engine)
+            + placement_cost
         )
     return sorted(options, key=lambda each: (each.cost, each.engine.chosen_at_s))
+
+
+def _placement_costs(options: list[Option], prompt_tokens: int, now_s: float) -> list[float]:
+    """For what a new prompt pushes out of each cache. Ratios keep this apart from the engines' speed."""
+    held = [max(each.engine_tokens, each.affinity_tokens) for each in options]
+    new_tokens = prompt_tokens - min(held)
+    inflows = [each.engine.backlog.inflow(now_s) for each in options]
+    inflow_tokens = sum(each.tokens for each in inflows)
+    if max(held) - min(held) >= _NEW_SHARE * new_tokens or inflow_tokens < 1:
+        return [0.0] * len(options)
+    if new_tokens * sum(each.requests for each in inflows) > _LONG_RATIO * inflow_tokens:
+        # Long ones gather on the first engines, so that they hold up fewer queues and flush fewer caches.
+        in_order = sorted((each.engine for each in options), key=lambda each: (each.server.url, each.rank))
+        places = {engine: place / max(1, len(options) - 1) for place, engine in enumerate(in_order)}
+        return [new_tokens * places[each.engine] for each in options]
+    # The others are spread, so that every cache is used.
+    return [new_tokens * len(options) * each.tokens / inflow_tokens for each in inflows]
+
+
+def _requests(engine: Engine) -> int:
+    return engine.backlog.requests + engine.other_requests
+
+
+def _crowded(engines: list[Engine]) -> set[Engine]:
+    """A prefill engine holds a request only briefly, so it is compared with its like."""
+    crowded = set()
+    for is_prefill in (False, True):
+        alike = {each: _requests(each) for each in engines if (each.role == "prefill") == is_prefill}
+        total = sum(alike.values())
+        for engine, requests in alike.items():
+            others_mean = (total - requests) / max(1, len(alike) - 1)
+            if requests > _CROWDED_RATIO * others_mean + _CROWDED_REQUESTS:
+                crowded.add(engine)
+    return crowded
 
 
 def _prefill_tokens(option: Option, prompt_tokens: int) -> float:

@@ -272,7 +272,7 @@ class GatewaySettings(DaemonSettings):
         "Tokenize here, which is quicker than in the engines: a hub id or folder, or MODEL=that.",
         "tokenizer",
     )
-    weight_cache: float = setting(WEIGHT, "3", "How many tokens of queue it accepts to save computing one.")
+    weight_cache: float = setting(WEIGHT, "32", "How many tokens of queue it accepts to save computing one.")
     max_requests: int = setting(COUNT, "4096", "Requests in flight. Further ones get 429.")
     max_body_bytes: int = setting(SIZE, "32MiB", "A larger request gets 413.", "max-body")
     engine_timeout_s: float = setting(
