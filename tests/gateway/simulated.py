@@ -48,7 +48,7 @@ class SimulatedEngine:
         self.tokenize, self.block_tokens, self.cache_pages = tokenize, block_tokens, cache_pages
         # Each chat or completion but the probes: its body and headers.
         self.received, self.aborted, self.tokenized = [], 0, 0
-        # "busy", "hang_up", "hang_up_late", "no_tokenize", "miscount", "forget", "other_seed" or "handoff".
+        # "busy", "endless", "hang_up", "hang_up_late", "no_tokenize", "miscount", "forget", "other_seed" or "handoff".
         self.faults = set()
         # While it is clear, replies stop before their first token, or after it.
         self.may_start, self.may_finish = threading.Event(), threading.Event()
@@ -166,6 +166,8 @@ class SimulatedEngine:
             wants_handoff = body.get("kv_transfer_params", {}).get("do_remote_decode") and "handoff" in faults
             return web.json_response(reply | {"kv_transfer_params": {"ticket": 7} if wants_handoff else None})
         await response.write(b'data: {"choices": [{"text": "first"}]}\n\n')
+        while "endless" in faults:
+            await response.write(bytes(1 << 16))
         await _until(self.may_finish)
         if "hang_up_late" in faults:
             request.transport.close()

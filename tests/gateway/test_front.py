@@ -3,6 +3,7 @@
 import http.client
 import signal
 import socket
+from contextlib import closing
 
 import pytest
 
@@ -169,6 +170,15 @@ def test_limits_cancels_and_draining(cluster, simulate):
     assert receive(send(gateway.http, "/readyz", None, method="GET")).status == 503
     engine.may_start.set()
     assert receive(last).text.endswith("[DONE]\n\n") and gateway.process.wait(20) == 0
+
+
+def test_a_caller_that_stops_reading_is_cut_off(cluster, simulate):
+    engine = simulate()
+    engine.faults.add("endless")
+    gateway = listing(cluster, [engine], "--engine-timeout=1s")
+    with closing(send(gateway.listen, CHAT, chat_body("hi", stream=True))):
+        eventually(lambda: counted(gateway, "requests_total", outcome="cancelled") == 1)
+    assert counted(gateway, "requests_in_flight") == 0
 
 
 def test_a_silent_engine_times_out_and_is_not_doubled(cluster, simulate):
