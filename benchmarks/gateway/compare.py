@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import signal
 import time
 
 import numpy as np
@@ -11,9 +12,8 @@ from chats import MODEL, TRACE_BLOCK_TOKENS, Vocabulary, next_turn, read_chats
 from engines import Specification
 from systems import System, cpu_s, running
 
-# To fit two cores, a trace block has this many tokens in the replay, and the clock is this much faster.
+# To fit two cores, a trace block has this many tokens in the replay.
 BLOCK_TOKENS = 32
-CLOCK_SPEED = 20
 # An engine, at the trace's own scale.
 OUTPUT_TOKEN_S = 0.025
 
@@ -42,14 +42,14 @@ def replay(options, vocabulary):
     specification = Specification(
         page_tokens=BLOCK_TOKENS,
         cache_pages=options.cache_blocks,
-        prefill_token_s=TRACE_BLOCK_TOKENS / BLOCK_TOKENS / options.tokens_per_s / CLOCK_SPEED,
-        output_token_s=OUTPUT_TOKEN_S / CLOCK_SPEED,
+        prefill_token_s=TRACE_BLOCK_TOKENS / BLOCK_TOKENS / options.tokens_per_s / options.clock_speed,
+        output_token_s=OUTPUT_TOKEN_S / options.clock_speed,
     )
     print("| router | hit rate | first token, ms: mean | p50 | p99 | machine busy |")
     for name, system in _chosen(REPLAYED, options):
         with running(system, options.engines, specification) as started:
             before = _machine_ticks()
-            replies = uvloop.run(on_schedule(started.addresses, chats, CLOCK_SPEED))
+            replies = uvloop.run(on_schedule(started.addresses, chats, options.clock_speed))
             busy, total = _machine_ticks() - before
         first_token_s, prompt_tokens, cached_tokens = np.array(replies).T
         mean_ms, p50_ms, p99_ms = 1000 * np.array(
@@ -122,7 +122,9 @@ def main():
     parser.add_argument("--engines", type=int, default=8, help="how many serve the replay")
     parser.add_argument("--cache-blocks", type=int, default=1024, help="each engine's cache, in trace blocks")
     parser.add_argument("--tokens-per-s", type=float, default=6500, help="its prefill, at the trace's scale")
+    parser.add_argument("--clock-speed", type=float, default=20, help="how many times the trace's own")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A collection would pause the callers.
     gc.disable()
     vocabulary = Vocabulary()

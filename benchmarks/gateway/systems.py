@@ -14,7 +14,8 @@ from engines import PAGE_BYTES
 
 from kvrouterd.cli.cluster import Cluster, free_address, wait_until
 
-_PEERS = Path(os.environ.get("KVROUTERD_PEERS", Path.home() / ".cache/kvrouterd-peers")) / "routers/bin"
+# Taken out, since the daemons warn of a variable that is not a setting.
+_PEERS = Path(os.environ.pop("KVROUTERD_PEERS", Path.home() / ".cache/kvrouterd-peers")) / "routers/bin"
 # A node holds this many times what its engine does.
 _NODE_SHARE = 4
 _COMMANDS = {
