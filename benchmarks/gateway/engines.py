@@ -7,6 +7,7 @@ import pickle
 import sys
 import time
 from collections import OrderedDict
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -65,6 +66,7 @@ class Engine:
         app.router.add_get("/v1/models", _constant({"object": "list", "data": [card]}))
         app.router.add_get("/metrics", self._metrics)
         app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/v1/chat/completions/render", self._render)
         app.router.add_post("/v1/completions", self._probe)
         app.router.add_post("/v1/chat/completions", self._chat)
         runner = web.AppRunner(app, access_log=None)
@@ -106,6 +108,11 @@ class Engine:
 
     async def _tokenize(self, request):
         return web.json_response({"tokens": self._vocabulary.tokens((await request.json())["messages"])})
+
+    async def _render(self, request):
+        """Without this, vllm-router only balances a chat's load."""
+        body = _rendered(self._vocabulary, await request.read())
+        return web.Response(body=body, content_type="application/json")
 
     async def _probe(self, request):
         """The gateway's probe is stored even if nothing else is, so that the gateway trusts its index."""
@@ -197,6 +204,14 @@ class Engine:
             parent = hashlib.sha256(pickle.dumps((parent, tuple(tokens[end - size : end]), None), 5)).digest()
             hashes.append(parent)
         return hashes
+
+
+# vllm-router asks every engine, and real ones would answer in parallel.
+@lru_cache(maxsize=16)
+def _rendered(vocabulary, body):
+    fields = {"request_id": "chatcmpl-0", "model": MODEL, "features": None, "sampling_params": {}}
+    tokens = vocabulary.tokens(json.loads(body)["messages"])
+    return json.dumps(fields | {"token_ids": tokens, "cache_salt": None}).encode()
 
 
 def _leading(hashes, held):
