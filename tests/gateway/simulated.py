@@ -48,7 +48,7 @@ class SimulatedEngine:
         self.tokenize, self.block_tokens, self.cache_pages = tokenize, block_tokens, cache_pages
         # Each chat or completion but the probes: its body and headers.
         self.received, self.aborted, self.tokenized = [], 0, 0
-        # "busy", "endless", "hang_up", "hang_up_late", "no_tokenize", "miscount", "forget", "other_seed" or "handoff".
+        # The names of faults, such as "busy", which the handlers below look for.
         self.faults = set()
         # While it is clear, replies stop before their first token, or after it.
         self.may_start, self.may_finish = threading.Event(), threading.Event()
