@@ -17,14 +17,16 @@ BLOCK_TOKENS = 32
 # An engine, at the trace's own scale.
 OUTPUT_TOKEN_S = 0.025
 
-VLLM_ROUTER_FLAGS = ""
+# smg polls the engines' load every 10 s by default. This is as near as it gets on the faster clock.
 SMG_FLAGS = "--load-monitor-interval 1"
+TUNED_SMG_FLAGS = f"{SMG_FLAGS} --cache-threshold 0.1"
 REPLAYED = {
     "round-robin": System("round-robin"),
-    "vllm-router": System("vllm-router", VLLM_ROUTER_FLAGS),
+    "vllm-router": System("vllm-router"),
     "smg": System("smg", SMG_FLAGS),
+    "smg, tuned": System("smg", TUNED_SMG_FLAGS),
     "gateway": System("gateway"),
-    "smg, shared cache": System("smg", SMG_FLAGS, shares=True),
+    "smg, tuned, shared cache": System("smg", TUNED_SMG_FLAGS, shares=True),
     "gateway, shared cache": System("gateway", shares=True),
 }
 TIMED = {
@@ -118,11 +120,11 @@ def main():
     parser.add_argument("--routers", nargs="+", choices=list(REPLAYED | TIMED), metavar="NAME")
     parser.add_argument("--flags", default="", help="further flags for each router, to try its settings")
     parser.add_argument("--first", type=int, default=0, help="the trace's first request to use")
-    parser.add_argument("--requests", type=int, default=1800, help="how many to replay")
+    parser.add_argument("--requests", type=int, default=1400, help="how many to replay")
     parser.add_argument("--engines", type=int, default=8, help="how many serve the replay")
     parser.add_argument("--cache-blocks", type=int, default=1024, help="each engine's cache, in trace blocks")
     parser.add_argument("--tokens-per-s", type=float, default=6500, help="its prefill, at the trace's scale")
-    parser.add_argument("--clock-speed", type=float, default=20, help="how many times the trace's own")
+    parser.add_argument("--clock-speed", type=float, default=15, help="how many times the trace's own")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A collection would pause the callers.

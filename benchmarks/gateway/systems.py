@@ -100,7 +100,8 @@ def _gateway(cluster, router, system, engine_count):
     wait_until(is_probed, "the gateway's probes")
     yield gateway
     if gateway.metric("kvrouterd_gateway_fallbacks_total") or gateway.metric("kvrouterd_gateway_problems"):
-        print(f"The gateway did not always route by its index:\n{gateway.log}", file=sys.stderr)
+        causes = gateway.samples("kvrouterd_gateway_fallbacks_total")
+        print(f"The gateway did not always route by its index: {causes}\n{gateway.log}", file=sys.stderr)
 
 
 @contextmanager
