@@ -126,7 +126,6 @@ def _tokenizer(
 
 
 async def _find_server(upstream: Upstream, connectors: list[_Connector]) -> Server:
-    served_names = {name for each in connectors for name in each.report.served_names}
     causes = []
     for url in dict.fromkeys(url for each in connectors for url in each.engine_urls):
         try:
@@ -137,7 +136,7 @@ async def _find_server(upstream: Upstream, connectors: list[_Connector]) -> Serv
                 break
             continue
         # A node may have engines of several models.
-        if not (served_names and server.models) or served_names.intersection(server.models):
+        if any(server.could_be(each.report) for each in connectors):
             return server
     cause = "; ".join(causes) or "the model's nodes have no --engine-url for it"
     raise click.ClickException(f"no engine can tokenize the prompt: {cause}. Give --tokenizer")

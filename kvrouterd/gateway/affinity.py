@@ -47,17 +47,25 @@ class Affinity:
     def __init__(self) -> None:
         self._by_key: OrderedDict[int, dict[Hashable, float]] = OrderedDict()
 
-    def note(self, trail: Trail, engine: Hashable, computed_at_s: float) -> None:
+    def note(self, trail: Trail, engine: Hashable, computed_at_s: float) -> list[int]:
+        """Returns the keys that are new for the engine."""
+        new_keys = []
         # The tail first, so that it is also forgotten first.
         for key in filter(None, [*reversed(trail.keys), trail.session_key]):
             engines = self._by_key.pop(key, None) or {}
-            engines.pop(engine, None)
+            if engines.pop(engine, None) is None:
+                new_keys.append(key)
             engines[engine] = computed_at_s
             if len(engines) > _MAX_ENGINES_PER_CHUNK:
                 del engines[next(iter(engines))]
             self._by_key[key] = engines
         while len(self._by_key) > _MAX_CHUNKS:
             self._by_key.popitem(last=False)
+        return new_keys
+
+    def forget(self, keys: Iterable[int], engine: Hashable) -> None:
+        for key in keys:
+            self._by_key.get(key, {}).pop(engine, None)
 
     def shares(self, trail: Trail, since_s: float) -> dict[Hashable, float]:
         """How much of the prompt each engine has computed since then, or is computing, from 0 to 1."""

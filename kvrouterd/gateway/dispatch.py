@@ -66,6 +66,7 @@ class Dispatcher:
         plan = dispatch.plan
         now_s = time.monotonic()
         self._metrics.seconds.observe("first_byte", now_s - dispatch.started_s)
+        self._planner.note_status(plan, option.engine, status)
         if status == 200 and plan.request.has_prompt:
             option.engine.backlog.first_token(job, now_s)
             self._metrics.routed[option.reason] += 1
@@ -87,6 +88,8 @@ class Dispatcher:
         self._checks.compare_tokens(model_of(engine), plan.prompt_tokens, usage.prompt_tokens)
         found = plan.found.get(engine)
         if not found or not engine.reports_cached_tokens or engine in plan.just_sent or plan.is_handed_off:
+            return
+        if plan.request.skips_cache:
             return
         cached_tokens = usage.cached_tokens or 0
         # Without events, the index cannot know what only the engine holds. A hit that nothing foresaw counts.

@@ -25,8 +25,22 @@ class Server:
     # Empty if it will not list them without a key.
     models: list[str] = field(default_factory=list)
     adapters: dict[str, Adapter] = field(default_factory=dict)
+    # Where it loaded its models from, as it lists them.
+    roots: list[str] = field(default_factory=list)
+    # None while that is not known. The second is the one under which the probe found its pages.
+    tenant: str | None = None
+    probed_tenant: str | None = None
+    # Its latest replies that were server errors, and until when it is used only as a last resort.
+    errors_in_a_row: int = 0
+    resting_until_s: float = 0.0
     # By data-parallel rank.
     engines: dict[int, "Engine"] = field(default_factory=dict)
+
+    def could_be(self, report: EngineReport) -> bool:
+        """Offline, vLLM's scheduler knows its model by a path, while its server lists the hub id."""
+        return not (report.served_names and self.models) or not names_of(report).isdisjoint(
+            self.models + self.roots
+        )
 
 
 @dataclass(eq=False)
@@ -36,6 +50,8 @@ class Engine:
     server: Server
     rank: int
     role: str = ""
+    # Which of its node's roles the probe has shown it to have.
+    probed_role: str = ""
     # The address of its node, if that is known.
     node: str = ""
     # From its connector. `candidates` has every report that could be its own, until the probe has told.
@@ -75,4 +91,5 @@ class Engine:
 
     def serves(self, model: str) -> bool:
         # SGLang names an adapter as "base:adapter".
-        return not (model and self.models) or model in self.models or model.partition(":")[0] in self.models
+        base = model.partition(":")[0] if self.server.kind == "sglang" else model
+        return not (model and self.models) or model in self.models or base in self.models

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from aiohttp import web
@@ -46,19 +46,23 @@ class Front:
         if incoming.method == "GET" and (path + "/").startswith("/v1/models/"):
             return await self._models(incoming, path.removeprefix("/v1/models").removeprefix("/")), "ok"
         check_route(incoming.method, path)
-        self._admission.hold(ticket, incoming.content_length or 0)
-        if incoming.content_length is None or "content-encoding" in incoming.headers:
-            self._admission.hold(ticket, self._admission.max_body_bytes)
-        request = await self._read(incoming)
-        self._admission.hold(ticket, incoming.content.total_bytes)
+        if (incoming.content_length or 0) > self._admission.max_body_bytes:
+            raise self._admission.too_large()
+        request = await self._read(incoming, ticket)
         return await self._proxy.serve(incoming, request)
 
-    async def _read(self, incoming: web.Request) -> Request:
+    async def _read(self, incoming: web.Request, ticket: Ticket) -> Request:
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 if incoming.path not in UPLOAD_ROUTES:
-                    return Request.parse(incoming.path, await incoming.read(), incoming.headers)
+                    body = bytearray()
+                    async for chunk in incoming.content.iter_any():
+                        self._admission.hold(ticket, len(body) + len(chunk))
+                        body += chunk
+                    return Request.parse(incoming.path, bytes(body), incoming.headers)
+                # A form's files wait on disk until they have all arrived.
                 form = await incoming.post()
+                self._admission.hold(ticket, incoming.content.total_bytes)
         except web.HTTPRequestEntityTooLarge:
             raise self._admission.too_large() from None
         except TimeoutError:
@@ -117,4 +121,7 @@ async def front_server(
             raise StartupError(f"cannot listen on {settings.listen}: {error.strerror}") from None
         yield
     finally:
-        await runner.cleanup()
+        # aiohttp would wait that long twice.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(settings.drain_s):
+                await runner.cleanup()

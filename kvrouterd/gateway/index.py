@@ -1,7 +1,6 @@
 """Asks the routers which nodes exist, and who holds a prompt's pages."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Sequence
 
@@ -14,13 +13,12 @@ from kvrouterd_client._protocol.generated import router_pb2, router_pb2_grpc
 from kvrouterd_client._protocol.generated.common_pb2 import EngineReport
 from kvrouterd_client._protocol.wire import MAX_REQUEST_PAGES, fill_hashes
 
-log = logging.getLogger(__name__)
-
 POLL_S = 1.0
 _LIST_TIMEOUT_S = 2.0
 MATCH_TIMEOUT_S = 0.25
 # A router that has missed a match is left alone this long, so that few requests wait for a frozen one.
 _REST_S = 2.0
+_MATCH_FAILURE_S = 10.0
 
 
 class Index:
@@ -32,6 +30,8 @@ class Index:
         self._listings: dict[Address, router_pb2.ListNodesResponse | str] = {}
         self._streams: dict[Address, QueryStream] = {}
         self._resting_until_s: dict[Address, float] = {}
+        # Why the latest match failed, and when. Empty after one that has worked.
+        self._match_failure = "", 0.0
         self.has_asked = asyncio.Event()
 
     @property
@@ -49,6 +49,12 @@ class Index:
         causes = [f"router {address}: {cause}" for address, cause in self._listings.items()]
         causes += [f"router {name}: the name does not resolve" for name in self._routers.unresolved]
         return "; ".join(causes) or "no router has answered yet"
+
+    @property
+    def match_failure(self) -> str:
+        """A router may list its nodes, and yet be too slow to match."""
+        cause, at_s = self._match_failure
+        return cause if time.monotonic() - at_s < _MATCH_FAILURE_S else ""
 
     async def run(self) -> None:
         if not self._routers.given:
@@ -69,9 +75,10 @@ class Index:
                 answer: router_pb2.Prefixes = await self._stream(router).ask(
                     prompt, deadline_s - time.monotonic()
                 )
+                self._match_failure = "", 0.0
                 return answer
             except (TimeoutError, StreamError) as error:
-                log.debug("router %s did not match a prompt: %s", router, describe(error))
+                self._match_failure = f"router {router} did not match: {describe(error)}", time.monotonic()
                 self._resting_until_s[router] = time.monotonic() + _REST_S
             if time.monotonic() > deadline_s:
                 break

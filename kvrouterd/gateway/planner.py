@@ -32,6 +32,8 @@ _AFFINITY_S = 600.0
 _INLINE_HASH_TOKENS = 2048
 _MAX_HINT_PAGES = 8192
 _MAX_LISTED_MODELS = 20
+_MAX_ERRORS = 3
+_REST_S = 10.0
 
 
 @dataclass(eq=False)
@@ -60,6 +62,8 @@ class Plan:
     just_sent: Collection[Any] = ()
     # vLLM's decoder then reports the prefill engine's cached tokens, and not its own.
     is_handed_off: bool = False
+    # What sending it to each engine has added to the affinity.
+    new_keys: dict[Engine, list[int]] = field(default_factory=dict)
 
     def describe(self, option: Option) -> str:
         """For the response's header."""
@@ -114,7 +118,8 @@ class Planner:
         """The healthy ones. Raises RefusalError if there is none."""
         able = [engine for engine in self._fleet.engines() if engine.serves(model)]
         if healthy := [engine for engine in able if not engine.server.failure]:
-            return healthy
+            now_s = time.monotonic()
+            return [engine for engine in healthy if now_s > engine.server.resting_until_s] or healthy
         known = sorted({name for engine in self._fleet.engines() for name in engine.models})
         if able or not known:
             raise RefusalError(
@@ -127,7 +132,11 @@ class Planner:
 
     async def plan(self, request: Request, engines: list[Engine]) -> Plan:
         """Call `commit` before anything is awaited, so that the next plan sees this one's load."""
-        trail = Trail.of(f"{request.model}\0{request.salt}", request.texts(), request.session)
+        trail = Trail.of(
+            json.dumps([request.model, request.salt, request.fields.get("lora_path")]),
+            request.texts(),
+            request.session,
+        )
         plan = Plan(request, trail, [], trail.characters // _CHARACTERS_PER_TOKEN)
         if request.has_prompt:
             plan.fallback = await self._look_up(plan, engines)
@@ -159,10 +168,19 @@ class Planner:
         engine = option.engine
         engine.chosen_at_s = now_s
         job = engine.backlog.start(option.prefill_tokens, plan.request.is_streamed, now_s)
-        self._affinity.note(
+        plan.new_keys[engine] = self._affinity.note(
             plan.trail, engine, now_s + engine.backlog.tokens(now_s) / engine.backlog.tokens_per_s
         )
         return job
+
+    def note_status(self, plan: Plan, engine: Engine, status: int) -> None:
+        """An engine that fails at once looks idle, and would draw ever more requests."""
+        server = engine.server
+        if status != 200:
+            self._affinity.forget(plan.new_keys.pop(engine, ()), engine)
+        server.errors_in_a_row = server.errors_in_a_row + 1 if status >= 500 else 0
+        if server.errors_in_a_row >= _MAX_ERRORS:
+            server.resting_until_s = time.monotonic() + _REST_S
 
     async def _look_up(self, plan: Plan, engines: list[Engine]) -> str:
         """Fills in the tokens and the index's answers. Returns the fallback, if there is one."""
@@ -196,6 +214,8 @@ class Planner:
             return "no_recipe"
         adapters = engines[0].server.adapters
         adapter = adapters.get(request.model) or adapters.get(request.model.partition(":")[2])
+        if not adapter and request.model not in ("", *engines[0].models) and engines[0].models:
+            return "no_recipe"  # An adapter that SGLang does not list.
         arguments = report, tokens, request.salt, adapter
         try:
             if len(tokens) <= _INLINE_HASH_TOKENS:

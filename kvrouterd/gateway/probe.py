@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from weakref import WeakKeyDictionary
@@ -9,6 +10,7 @@ from weakref import WeakKeyDictionary
 from kvrouterd.gateway.engine import Engine
 from kvrouterd.gateway.fleet import Fleet
 from kvrouterd.gateway.index import Index
+from kvrouterd.gateway.joining import recipe_failure
 from kvrouterd.gateway.request import COMPLETIONS
 from kvrouterd.gateway.upstream import EngineError, Upstream
 from kvrouterd.serving.daemon import spawn
@@ -46,7 +48,7 @@ class Probes:
 
     async def run(self) -> None:
         while True:
-            for engine in self._fleet.engines():
+            for engine in (*self._fleet.engines(), *self._fleet.undecided_engines()):
                 if self._is_due(engine):
                     self._running.add(engine)
                     spawn(self._probe(engine))
@@ -61,15 +63,18 @@ class Probes:
         if (
             engine in self._running
             or self._index.failure
-            or (engine.report and engine.report.role == "decode")
+            or all(each.role == "decode" for each in engine.candidates)
         ):
             return False
         reports, again_at_s = self._probed.get(engine, ([], 0.0))
-        return reports != engine.candidates or time.monotonic() > again_at_s
+        lost_proof = (
+            engine.server.probed_tenant is None and again_at_s == math.inf and engine.probed_role != "decode"
+        )
+        return reports != engine.candidates or lost_proof or time.monotonic() > again_at_s
 
     async def _probe(self, engine: Engine) -> None:
         reports = engine.candidates
-        usable = [report for report in reports if not self._fleet.recipe_failure(report)]
+        usable = [report for report in reports if not recipe_failure(report)]
         page_tokens = max((report.recipe.page_tokens for report in usable), default=0)
         tokens = random.choices(_TOKEN_IDS, k=max(_MIN_TOKENS, _PAGES * page_tokens) + 1)
         body = {"prompt": tokens, "max_tokens": 1} | ({"model": engine.models[0]} if engine.models else {})
@@ -81,13 +86,14 @@ class Probes:
         except EngineError as error:
             self.unsent[engine] = str(error)
         finally:
-            self._probed[engine] = reports, float("inf") if is_settled else time.monotonic() + _RETRY_S
+            self._probed[engine] = reports, math.inf if is_settled else time.monotonic() + _RETRY_S
             self._running.discard(engine)
 
     async def _find(self, engine: Engine, reports: list[EngineReport], tokens: list[int]) -> bool:
         """Returns whether all was found that should be."""
         deadline_s = time.monotonic() + _FIND_S
         is_stored = is_in_events = has_answer = False
+        storing_roles = set()
         while time.monotonic() < deadline_s and not (is_stored and (is_in_events or engine.source_failure)):
             await asyncio.sleep(_LOOK_S)
             for report in reports:
@@ -98,11 +104,18 @@ class Probes:
                 ):
                     is_stored = True
                     engine.node = engine.node or nodes[0]
+                    engine.server.probed_tenant = report.tenant
+                    storing_roles |= {report.role} - {"decode"}
                     if report in engine.candidates:
                         engine.report = report
                 is_in_events |= bool(prefixes and _has_engine(prefixes, engine))
         if not (has_answer or is_stored):
             return False
+        engine.probed_role = storing_roles.pop() if len(storing_roles) == 1 else ""
+        if not is_stored and any(each.role == "decode" for each in reports):
+            engine.probed_role = "decode"
+            engine.probe_failure = ""
+            return True
         self._outcomes["probe", "right" if is_stored else "wrong"] += 1
         engine.probe_failure = "" if is_stored else f"the router did not find its pages within {_FIND_S:g} s"
         engine.events_missed_probe = is_stored and not (is_in_events or engine.source_failure)

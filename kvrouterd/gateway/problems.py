@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterator
 
 from kvrouterd.gateway.checks import DISTRUST_S, Checks
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 FIXES = {
     "no_engines": "Give each node --engine-url, or the gateway its own. Check --tenant.",
     "engine_down": "Check that it runs, and that the gateway can reach that URL.",
+    "engine_failing": "See its log. It gets requests again after 10 s, or if no other engine can.",
+    "no_tenant": "Check that its connector reports and stores pages, or list it with --engine-url.",
     "no_router": "Check --router, and the token or certificates.",
     "no_recipe": "Give the engine this release's connector, and check that it reaches its node.",
     "no_tokenizer": "Let the gateway reach the engine's /tokenize, or give it --tokenizer.",
@@ -48,16 +51,24 @@ class Problems:
         """Each one's kind, and what is wrong."""
         fleet = self._fleet
         if not any(fleet.engines()):
-            tenants = ", ".join(sorted(map(repr, set(fleet.other_tenants.values()))))
+            tenants = ", ".join(
+                sorted({repr(each.tenant) for each in fleet.servers.values() if each.tenant is not None})
+            )
             yield "no_engines", "it knows no engine" + (f" but those of tenant {tenants}" if tenants else "")
         if self._index.failure:
             yield "no_router", f"it routes by affinity alone: {self._index.failure}"
+        elif self._index.match_failure:
+            yield "no_router", f"it routes by affinity alone: {self._index.match_failure}"
+        for engine in fleet.undecided_engines():
+            if not engine.server.failure:
+                yield "no_tenant", f"engine {engine.name} is not used, since nothing shows whose it is"
         for model, cause in self._tokens.failures.items():
             yield "no_tokenizer", f"it routes {model} by affinity alone: {cause}"
         for model, cause in self._tokens.differences.items():
             yield "tokenizer_differs", f"it tokenizes {model} in the engines, which is slower: {cause}"
         for (model, check), example in self._checks.failures.items():
-            yield f"wrong_{check}", f"it routes {model} by affinity alone: {example}"
+            state = "tries the index again for" if self._checks.trusts(model) else "uses affinity alone for"
+            yield f"wrong_{check}", f"it {state} {model}: {example}"
         for engine in fleet.engines():
             for kind, what in self._of_engine(engine):
                 yield kind, f"engine {engine.name}: {what}"
@@ -88,6 +99,8 @@ class Problems:
     def _of_engine(self, engine: Engine) -> Iterator[tuple[str, str]]:
         if engine.server.failure:
             yield "engine_down", engine.server.failure
+        elif time.monotonic() < engine.server.resting_until_s:
+            yield "engine_failing", "its latest replies were server errors"
         elif engine.recipe_failure:
             yield "no_recipe", f"it is routed to by affinity alone: {engine.recipe_failure}"
         elif engine.probe_failure:

@@ -25,6 +25,8 @@ _PASSED_HEADERS = frozenset(
     {"authorization", "x-api-key", "accept", "user-agent", "x-request-id", "traceparent", "tracestate"}
     | {"anthropic-version", "anthropic-beta", "openai-organization", "openai-project"}
 )
+# Each list or object takes the parser some 25 times its bytes.
+_MAX_BRACKETS = 500_000
 _SESSION_HEADER = "x-session-id"
 
 
@@ -73,6 +75,10 @@ class Request:
     @classmethod
     def parse(cls, path: str, body: bytes, headers: Mapping[str, str]) -> "Request":
         """Raises RefusalError."""
+        if body.count(b"{") + body.count(b"[") > _MAX_BRACKETS:
+            raise RefusalError(
+                413, "body_too_large", f"a body is limited to {_MAX_BRACKETS} opening brackets"
+            )
         try:
             fields = json.loads(body)
         except (ValueError, RecursionError) as error:
@@ -134,11 +140,21 @@ class Request:
     @property
     def is_plain_text(self) -> bool:
         """Whether its tokens, model and salt alone decide its hashes. Those of media come from the engine."""
-        if any(self.fields.get(name) for name in ("prompt_embeds", "extra_key", "truncate_prompt_tokens")):
+        if any(
+            self.fields.get(name)
+            for name in ("prompt_embeds", "extra_key", "lora_path", "truncate_prompt_tokens")
+        ):
             return False
         if self.path != CHAT:
             return self.prompt is not None
         return bool(self.messages) and all(map(_is_text_message, self.messages))
+
+    @property
+    def skips_cache(self) -> bool:
+        """Engines compute the whole prompt to give its log probabilities."""
+        fields = self.fields
+        wants_logprobs = fields.get("logprobs") is not None and fields.get("logprobs") is not False
+        return fields.get("prompt_logprobs") is not None or bool(fields.get("echo") and wants_logprobs)
 
     def texts(self) -> Iterator[str]:
         """The prompt's parts in order, for comparing it with earlier ones."""

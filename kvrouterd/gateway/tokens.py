@@ -66,7 +66,8 @@ class Tokens:
             tokens = await engine_tokens(self._upstream, request, engine.server.url)
         except EngineError as error:
             # The request itself may be at fault, and its own reply will say so.
-            if error.status not in (400, 401, 403, 422):
+            is_unlisted = error.status == 404 and request.model not in ("", *engine.server.models)
+            if error.status not in (400, 401, 403, 422) and not is_unlisted:
                 self._note_failure(model, str(error))
             return None
         self.failures.pop(model, None)

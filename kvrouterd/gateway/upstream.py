@@ -114,6 +114,7 @@ def _note_models(server: Server, listing: dict[str, Any]) -> None:
     if not isinstance(cards, list) or not all(isinstance(card, dict) and "id" in card for card in cards):
         raise EngineError(f"{server.url}/v1/models is not an OpenAI list of models")
     server.models = [str(card["id"]) for card in cards]
+    server.roots = [str(card.get("root")) for card in cards]
     server.kind = str(cards[0].get("owned_by", "")) if cards else ""
     server.adapters = {
         str(card["id"]): Adapter(str(card["id"]), str(card.get("root")))

@@ -11,7 +11,9 @@ from kvrouterd_client.connectors.vllm._adapters import Adapters
 class Engine:
     def __init__(self, folder):
         self.folder, self.adapters = folder, Adapters(lambda: None)
-        self._core = type("EngineCore", (), {"add_lora": lambda *_: self.during_load()})
+        self._core = type(
+            "EngineCore", (), {"add_lora": lambda *_: self.during_load(), "remove_lora": lambda *_: True}
+        )
         self.during_load = lambda: True
         self.adapters.watch_loads(self._core)
 
@@ -36,6 +38,20 @@ class Engine:
 
     def salt(self, *arguments, **options):
         return self.request(*arguments, **options).cache_salt
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_an_id_that_is_given_to_another_adapter_never_keeps_its_salt(engine, tmp_path, is_removed):
+    salts = [engine.salt()]
+    engine.folder = tmp_path / "other"
+    engine.folder.mkdir()
+    for weights in ("second", "retrained"):
+        engine.write(weights)
+        if is_removed:
+            engine._core().remove_lora(1)
+        engine.load()
+        salts.append(engine.salt())
+    assert len(set(salts)) == 3 and (engine.salt() == salts[-1]) == is_removed
 
 
 @pytest.fixture

@@ -61,7 +61,7 @@ class SimulatedEngine:
         self._thread.start()
         self.start()
 
-    def connect(self, node, revision="1", *, publishes=False, test_hash=None, **report):
+    def connect(self, node, revision="1", *, publishes=False, test_hash=None, first_rank=0, **report):
         """As a connector would. A second call is a weights update."""
         self.clients = self.clients or [Client(node.address) for _ in self._blocks]
         names = {"model": f"{self.model}@{revision}", "tenant": report.pop("tenant", "")}
@@ -76,7 +76,9 @@ class SimulatedEngine:
             test_hash=test_hash or vllm_hashes(range(2 * self.block_tokens), self.block_tokens)[1],
         )
         for rank, client in enumerate(self.clients):
-            client.report_engine(recipe=recipe, served_names=[self.model], rank=rank, **names, **report)
+            client.report_engine(
+                recipe=recipe, rank=rank + first_rank, **names, **{"served_names": [self.model]} | report
+            )
         if publishes and not self._publisher:
             self._publisher = zmq.Context.instance().socket(zmq.XPUB)
             self._publisher.bind(self.events)
@@ -143,9 +145,11 @@ class SimulatedEngine:
 
     async def _generate(self, request, body):
         is_probe = isinstance(body.get("prompt"), list) and body.get("max_tokens") == 1
-        faults = self.faults - {"busy", "hang_up", "hang_up_late"} if is_probe else self.faults
+        faults = self.faults - {"error", "busy", "hang_up", "hang_up_late"} if is_probe else self.faults
         if not is_probe:
             self.received.append((body, request.headers))
+        if "error" in faults:
+            return web.json_response({"error": "broken"}, status=500)
         if "busy" in faults:
             return web.json_response({"error": "busy"}, status=503)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
@@ -182,7 +186,7 @@ class SimulatedEngine:
         hashes = vllm_hashes(tokens, self.block_tokens, body.get("cache_salt", ""), seed)
         blocks = self._blocks[rank]
         pages = next((page for page, each in enumerate(hashes) if each not in blocks), len(hashes))
-        if self._caches and hashes:
+        if self._caches and hashes and "no_store" not in self.faults:
             loaded = await self._caches[rank].load(hashes[pages:], range(len(hashes) - pages))
             pages += loaded.pages
             await self._caches[rank].store(hashes, range(len(hashes)))

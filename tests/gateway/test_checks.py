@@ -73,6 +73,18 @@ def test_hashes_that_differ_are_found_out_at_the_start(cluster, simulate, faults
     assert chat(gateway, text()).route["fallback"] in ("distrusted", "no_recipe")
 
 
+def test_requests_that_skip_the_cache_are_no_wrong_hits(cluster, simulate):
+    engine = simulate()
+    gateway, _, _ = start_fleet(cluster, [engine])
+    receive(send(engine.address, "/v1/chat/completions", chat_body(prompt := text())))
+    eventually(lambda: explain(gateway, prompt)["nodes"])
+    engine.faults.add("forget")
+    assert chat(gateway, prompt, echo=True, logprobs=0).route["cached"] == "800"
+    assert counted(gateway, "checks_total", check="tokens") == 1 and not counted(
+        gateway, "checks_total", check="hits"
+    )
+
+
 def test_a_local_tokenizer_spares_the_engines_only_while_it_agrees(cluster, simulate, tokenizer):
     right, wrong = simulate(tokenize=lambda body: real_tokens(tokenizer, body)), simulate("other")
     gateway, _, _ = start_fleet(cluster, [right, wrong], f"--tokenizer={DEMO_MODEL}")

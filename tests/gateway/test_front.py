@@ -3,11 +3,12 @@
 import http.client
 import signal
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
 from kvrouterd.errors import StartupError
+from kvrouterd.serving.address import Address
 from tests.gateway.calls import call, chat, chat_body, counted, problems, receive, send, start_fleet, text
 from tests.gateway.simulated import MODEL
 from tests.support import eventually
@@ -170,6 +171,30 @@ def test_limits_cancels_and_draining(cluster, simulate):
     assert receive(send(gateway.http, "/readyz", None, method="GET")).status == 503
     engine.may_start.set()
     assert receive(last).text.endswith("[DONE]\n\n") and gateway.process.wait(20) == 0
+
+
+def test_an_engine_that_answers_with_errors_is_rested(cluster, simulate):
+    failing, sound = simulate(), simulate()
+    failing.faults.add("error")
+    gateway = listing(cluster, [failing, sound])
+    assert [chat(gateway, text()).status for _ in range(12)].count(500) == 3
+    assert failing.url in problems(gateway)["engine_failing"]
+    sound.stop()
+    eventually(lambda: chat(gateway, "hi").status == 500)
+    assert chat(gateway, "hi").route["cached"] == "0"
+
+
+def test_stalled_bodies_take_only_their_bytes_and_brackets_are_limited(cluster, simulate):
+    gateway = listing(cluster, [simulate()])
+    with ExitStack() as stack:
+        for _ in range(40):
+            stalled = stack.enter_context(socket.create_connection(Address.parse(gateway.listen)))
+            stalled.send(
+                f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{{\r\n".encode()
+            )
+        eventually(lambda: counted(gateway, "requests_in_flight") == 40)
+        assert chat(gateway, "hi").status == 200
+    assert error_of(chat(gateway, "hi", junk=[{}] * 500_000)) == (413, "body_too_large")
 
 
 def test_a_caller_that_stops_reading_is_cut_off(cluster, simulate):

@@ -4,7 +4,10 @@ import json
 
 import pytest
 
+from kvrouterd.gateway.engine import Server
+from kvrouterd.gateway.joining import join
 from kvrouterd.serving.hints import parse_hint
+from kvrouterd_client._protocol.generated.status_pb2 import ListEnginesResponse
 from tests.gateway.calls import (
     chat,
     chat_body,
@@ -116,6 +119,54 @@ def test_listed_engines_are_joined_to_their_nodes_and_other_tenants_are_left_out
     assert [(each["engine"], each["node"]) for each in explain(gateway, "hi")["engines"]] == [
         (listed.url, node.listen)
     ]
+
+
+def start_one_node(cluster, engines, reports, *flags):
+    router = cluster.router()
+    node = cluster.node(MIB, router, *(f"--engine-url={each.url}" for each in engines))
+    cluster.wait_ready()
+    for engine, report in zip(engines, reports, strict=False):
+        engine.connect(node, **report)
+    gateway = cluster.gateway(router, *flags)
+    gateway.wait_ready()
+    return gateway
+
+
+def test_tenants_on_one_node_stay_apart(cluster, simulate):
+    ours, theirs, silent = engines = [simulate() for _ in range(3)]
+    gateway = start_one_node(cluster, engines, [{"tenant": "a"}, {"tenant": "b"}], "--tenant=a")
+    assert {chat(gateway, text()).route.get("engine") for _ in range(4)} <= {ours.url, None}
+    wait_for_probes(gateway, 2)
+    eventually(lambda: chat(gateway, text()).status == 200)
+    assert {chat(gateway, text()).route["engine"] for _ in range(6)} == {ours.url}
+    assert not theirs.received and not silent.received
+    eventually(lambda: silent.url in problems(gateway)["no_tenant"])
+
+
+def test_roles_on_one_node_are_told_apart_by_the_probe(cluster, simulate):
+    prefill, decode = simulate(), simulate()
+    decode.faults.add("no_store")
+    gateway = start_one_node(cluster, [prefill, decode], [{"role": "prefill"}, {"role": "decode"}])
+    roles = {prefill.url: "prefill", decode.url: "decode"}
+    eventually(lambda: {each["engine"]: each["role"] for each in explain(gateway, "hi")["engines"]} == roles)
+    assert "probe_failed" not in problems(gateway)
+
+
+def test_a_report_may_know_the_model_by_a_path(cluster, simulate):
+    gateway, _, _ = start_fleet(cluster, [simulate()], served_names=["/models/snapshots/1"])
+    assert "fallback" not in chat(gateway, text()).route
+    assert chat(gateway, "hi", model=f"{MODEL}:latest").status == 404
+
+
+@pytest.mark.parametrize(("nodes", "expected"), [("ab", {0: "a", 1: "a", 2: "b", 3: "b"}), ("a", {0: "a"})])
+def test_ranks_are_named_only_if_all_are_known(nodes, expected):
+    server = Server("http://engine")
+    listings = {node: ListEnginesResponse(engine_urls=[server.url]) for node in nodes}
+    for rank in range(2 * len(nodes)):
+        listings[nodes[rank // 2]].connectors.add(report={"rank": rank, "ranks": 4})
+    join(server, listings, True, {})
+    assert {rank: engine.node for rank, engine in server.engines.items()} == expected
+    assert bool(server.engines[0].headers) == (nodes == "ab")
 
 
 @pytest.mark.parametrize("has_handoff", [False, True])

@@ -16,7 +16,7 @@ from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.serving.settings.sources import load
 from kvrouterd_client import HashRecipe, RouterClient
 from kvrouterd_client._protocol.generated import router_pb2, router_pb2_grpc
-from tests.support import MIB, engines_of, eventually, free_ports, new_hashes, restart
+from tests.support import MIB, Engine, engines_of, eventually, free_ports, new_hashes, restart
 
 RECIPE = HashRecipe(engine="vllm", page_tokens=16, test_hash=b"")
 
@@ -218,6 +218,8 @@ def test_the_inventory_says_when_the_last_connector_has_gone(cluster, connect):
             eventually(lambda: engines_of(node).connectors)
             client.close()
             wait_until_down_is(True)
+        Engine(connect(node), 1)  # It reports no engine, as a released connector would not.
+        wait_until_down_is(False)
     finally:
         server.stop(0).wait()
 

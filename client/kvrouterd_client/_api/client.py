@@ -117,6 +117,7 @@ class Client:
         tenant: str = "",
         served_names: Sequence[str] = (),
         rank: int = 0,
+        ranks: int = 1,
         role: str = "",
         adapters: Mapping[str, str] | None = None,
         events_endpoint: str = "",
@@ -124,7 +125,7 @@ class Client:
     ) -> None:
         """Tells gateways how to find a prompt's pages. Call it again when `model` changes. It does not block.
 
-        `served_names` are those that requests may give the model, `rank` is the data-parallel one, and
+        `served_names` are those that requests may give the model, `rank` of `ranks` is data-parallel, and
         `role` is "prefill" or "decode" for an engine that does only that. `adapters` has each LoRA adapter's
         version. The endpoints are those in the engine's configuration for KV events.
         """
@@ -140,6 +141,7 @@ class Client:
             events_endpoint=events_endpoint,
             replay_endpoint=replay_endpoint,
         )
+        report.ranks = integer("ranks", ranks, minimum=1)
         self._connection.report_engine(report)
 
     @property

@@ -75,6 +75,7 @@ class Commands:
         self._allocations: dict[int, Allocation] = {}
         self._admission = Admission(self._memory, self._shelf, self._start, self._refuse)
         self._retry_turn = asyncio.Lock()
+        self._journals.connectors.add(self)
         self._metrics.client_kernels.report(self, engine_pb2.Kernels())
         self._in_progress: tuple[Collection[int], ...] = (
             *(self._waits, self._stores, self.loads),

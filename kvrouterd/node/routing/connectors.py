@@ -14,6 +14,8 @@ class Connectors:
         self._load_by_session = load_by_session
         self._reports: dict[object, common_pb2.EngineReport] = {}
         self._has_had_any = False
+        # Those that never report too, such as a released connector's.
+        self._sessions: set[object] = set()
         self.watchers: list[Callable[[], None]] = []
 
     @property
@@ -22,7 +24,13 @@ class Connectors:
 
     @property
     def have_all_gone(self) -> bool:
-        return self._has_had_any and not self._reports
+        return self._has_had_any and not self._sessions
+
+    def add(self, session: object) -> None:
+        were_gone = self.have_all_gone
+        self._sessions.add(session)
+        if were_gone:
+            self._changed()
 
     def report(self, session: object, report: common_pb2.EngineReport) -> None:
         check_report(report)
@@ -33,7 +41,8 @@ class Connectors:
         self._changed()
 
     def forget(self, session: object) -> None:
-        if self._reports.pop(session, None):
+        self._sessions.discard(session)
+        if self._reports.pop(session, None) or self.have_all_gone:
             self._changed()
 
     def listed(self) -> list[ListEnginesResponse.Connector]:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/common.proto\x12\x0ckvrouterd.v1\"0\n\nPageHashes\x12\x12\n\nhash_bytes\x18\x01 \x01(\r\x12\x0e\n\x06joined\x18\x02 \x01(\x0c\"H\n\x05Shard\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05index\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x12\n\nlayout_tag\x18\x04 \x01(\x06\"m\n\x08Identity\x12\x32\n\x06\x66ields\x18\x01 \x03(\x0b\x32\".kvrouterd.v1.Identity.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"]\n\nSettlement\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x11\n\toffer_ids\x18\x02 \x03(\x06\x12\r\n\x05taker\x18\x03 \x01(\r\x12\x0e\n\x06takers\x18\x04 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\r\"\xa8\x02\n\x0c\x45ngineReport\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x14\n\x0cserved_names\x18\x03 \x03(\t\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x0c\n\x04role\x18\x05 \x01(\t\x12(\n\x06recipe\x18\x06 \x01(\x0b\x32\x18.kvrouterd.v1.HashRecipe\x12:\n\x08\x61\x64\x61pters\x18\x07 \x03(\x0b\x32(.kvrouterd.v1.EngineReport.AdaptersEntry\x12\x17\n\x0f\x65vents_endpoint\x18\x08 \x01(\t\x12\x17\n\x0freplay_endpoint\x18\t \x01(\t\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x96\x01\n\nHashRecipe\x12\x0e\n\x06\x65ngine\x18\x01 \x01(\t\x12\x11\n\talgorithm\x18\x02 \x01(\t\x12\x14\n\x0c\x66irst_parent\x18\x03 \x01(\x0c\x12\x14\n\x0c\x62lock_tokens\x18\x04 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x05 \x01(\r\x12\x11\n\tlookahead\x18\x06 \x01(\x08\x12\x11\n\ttest_hash\x18\x07 \x01(\x0c*\xbb\x01\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\r\n\tSTATUS_OK\x10\x01\x12\x0f\n\x0bSTATUS_MISS\x10\x02\x12\x12\n\x0eSTATUS_TIMEOUT\x10\x03\x12\x14\n\x10STATUS_CANCELLED\x10\x04\x12\x16\n\x12STATUS_UNAVAILABLE\x10\x05\x12\x0f\n\x0bSTATUS_FULL\x10\x06\x12\x12\n\x0eSTATUS_CORRUPT\x10\x07\x12\x12\n\x0eSTATUS_INVALID\x10\x08*Y\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\r\n\tTIER_HOST\x10\x01\x12\x0f\n\x0bTIER_ENGINE\x10\x02\x12\x0c\n\x08TIER_GPU\x10\x03\x12\r\n\tTIER_DISK\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/common.proto\x12\x0ckvrouterd.v1\"0\n\nPageHashes\x12\x12\n\nhash_bytes\x18\x01 \x01(\r\x12\x0e\n\x06joined\x18\x02 \x01(\x0c\"H\n\x05Shard\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05index\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x12\n\nlayout_tag\x18\x04 \x01(\x06\"m\n\x08Identity\x12\x32\n\x06\x66ields\x18\x01 \x03(\x0b\x32\".kvrouterd.v1.Identity.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"]\n\nSettlement\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x11\n\toffer_ids\x18\x02 \x03(\x06\x12\r\n\x05taker\x18\x03 \x01(\r\x12\x0e\n\x06takers\x18\x04 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\r\"\xb7\x02\n\x0c\x45ngineReport\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x14\n\x0cserved_names\x18\x03 \x03(\t\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x0c\n\x04role\x18\x05 \x01(\t\x12(\n\x06recipe\x18\x06 \x01(\x0b\x32\x18.kvrouterd.v1.HashRecipe\x12:\n\x08\x61\x64\x61pters\x18\x07 \x03(\x0b\x32(.kvrouterd.v1.EngineReport.AdaptersEntry\x12\x17\n\x0f\x65vents_endpoint\x18\x08 \x01(\t\x12\x17\n\x0freplay_endpoint\x18\t \x01(\t\x12\r\n\x05ranks\x18\n \x01(\r\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x96\x01\n\nHashRecipe\x12\x0e\n\x06\x65ngine\x18\x01 \x01(\t\x12\x11\n\talgorithm\x18\x02 \x01(\t\x12\x14\n\x0c\x66irst_parent\x18\x03 \x01(\x0c\x12\x14\n\x0c\x62lock_tokens\x18\x04 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x05 \x01(\r\x12\x11\n\tlookahead\x18\x06 \x01(\x08\x12\x11\n\ttest_hash\x18\x07 \x01(\x0c*\xbb\x01\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\r\n\tSTATUS_OK\x10\x01\x12\x0f\n\x0bSTATUS_MISS\x10\x02\x12\x12\n\x0eSTATUS_TIMEOUT\x10\x03\x12\x14\n\x10STATUS_CANCELLED\x10\x04\x12\x16\n\x12STATUS_UNAVAILABLE\x10\x05\x12\x0f\n\x0bSTATUS_FULL\x10\x06\x12\x12\n\x0eSTATUS_CORRUPT\x10\x07\x12\x12\n\x0eSTATUS_INVALID\x10\x08*Y\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\r\n\tTIER_HOST\x10\x01\x12\x0f\n\x0bTIER_ENGINE\x10\x02\x12\x0c\n\x08TIER_GPU\x10\x03\x12\r\n\tTIER_DISK\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,10 +35,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_IDENTITY_FIELDSENTRY']._serialized_options = b'8\001'
   _globals['_ENGINEREPORT_ADAPTERSENTRY']._loaded_options = None
   _globals['_ENGINEREPORT_ADAPTERSENTRY']._serialized_options = b'8\001'
-  _globals['_STATUS']._serialized_start=826
-  _globals['_STATUS']._serialized_end=1013
-  _globals['_TIER']._serialized_start=1015
-  _globals['_TIER']._serialized_end=1104
+  _globals['_STATUS']._serialized_start=841
+  _globals['_STATUS']._serialized_end=1028
+  _globals['_TIER']._serialized_start=1030
+  _globals['_TIER']._serialized_end=1119
   _globals['_PAGEHASHES']._serialized_start=43
   _globals['_PAGEHASHES']._serialized_end=91
   _globals['_SHARD']._serialized_start=93
@@ -50,9 +50,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SETTLEMENT']._serialized_start=278
   _globals['_SETTLEMENT']._serialized_end=371
   _globals['_ENGINEREPORT']._serialized_start=374
-  _globals['_ENGINEREPORT']._serialized_end=670
-  _globals['_ENGINEREPORT_ADAPTERSENTRY']._serialized_start=623
-  _globals['_ENGINEREPORT_ADAPTERSENTRY']._serialized_end=670
-  _globals['_HASHRECIPE']._serialized_start=673
-  _globals['_HASHRECIPE']._serialized_end=823
+  _globals['_ENGINEREPORT']._serialized_end=685
+  _globals['_ENGINEREPORT_ADAPTERSENTRY']._serialized_start=638
+  _globals['_ENGINEREPORT_ADAPTERSENTRY']._serialized_end=685
+  _globals['_HASHRECIPE']._serialized_start=688
+  _globals['_HASHRECIPE']._serialized_end=838
 # @@protoc_insertion_point(module_scope)

@@ -88,7 +88,7 @@ class Settlement(_message.Message):
     def __init__(self, name: _Optional[bytes] = ..., offer_ids: _Optional[_Iterable[int]] = ..., taker: _Optional[int] = ..., takers: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class EngineReport(_message.Message):
-    __slots__ = ("model", "tenant", "served_names", "rank", "role", "recipe", "adapters", "events_endpoint", "replay_endpoint")
+    __slots__ = ("model", "tenant", "served_names", "rank", "role", "recipe", "adapters", "events_endpoint", "replay_endpoint", "ranks")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +105,7 @@ class EngineReport(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     EVENTS_ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     REPLAY_ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     model: str
     tenant: str
     served_names: _containers.RepeatedScalarFieldContainer[str]
@@ -114,7 +115,8 @@ class EngineReport(_message.Message):
     adapters: _containers.ScalarMap[str, str]
     events_endpoint: str
     replay_endpoint: str
-    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., rank: _Optional[int] = ..., role: _Optional[str] = ..., recipe: _Optional[_Union[HashRecipe, _Mapping]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., events_endpoint: _Optional[str] = ..., replay_endpoint: _Optional[str] = ...) -> None: ...
+    ranks: int
+    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., rank: _Optional[int] = ..., role: _Optional[str] = ..., recipe: _Optional[_Union[HashRecipe, _Mapping]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., events_endpoint: _Optional[str] = ..., replay_endpoint: _Optional[str] = ..., ranks: _Optional[int] = ...) -> None: ...
 
 class HashRecipe(_message.Message):
     __slots__ = ("engine", "algorithm", "first_parent", "block_tokens", "page_tokens", "lookahead", "test_hash")

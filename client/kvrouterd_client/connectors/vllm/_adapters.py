@@ -28,6 +28,7 @@ class LoadedAdapter:
     digest: str | None
     version: str
     is_stale: bool = False
+    is_removed: bool = False
 
     def is_current(self) -> bool:
         """Workers read an adapter again after evicting it, so once its files differ they may hold either."""
@@ -55,11 +56,13 @@ class Adapters:
     def watch_loads(self, engine_class: Any) -> None:
         """vLLM tells no connector that it loads an adapter, and a reload may keep the id."""
         add_lora = engine_class.add_lora
+        remove_lora = engine_class.remove_lora
 
         # vLLM decodes the argument by its annotation.
         @wraps(add_lora)
         def add_and_note(engine: Any, lora_request: Any) -> Any:
-            if lora_request.lora_int_id in self._by_id and not lora_request.load_inplace:
+            held = self._by_id.get(lora_request.lora_int_id)
+            if held and not held.is_removed and not lora_request.load_inplace:
                 return add_lora(engine, lora_request)
             stamp = adapter_stamp(lora_request.lora_path)
             self._retire(lora_request.lora_int_id)
@@ -68,7 +71,16 @@ class Adapters:
             self._note(lora_request, stamp or adapter_stamp(lora_request.lora_path))
             return result
 
+        @wraps(remove_lora)
+        def remove_and_note(engine: Any, lora_id: int) -> Any:
+            self._retire(lora_id)
+            result = remove_lora(engine, lora_id)
+            if adapter := self._by_id.get(lora_id):
+                adapter.is_removed = True
+            return result
+
         engine_class.add_lora = add_and_note
+        engine_class.remove_lora = remove_and_note
 
     def salt(self, request: Any) -> LoadedAdapter | None:
         """Call it before anything has used the request's hashes."""
@@ -76,7 +88,10 @@ class Adapters:
             return None
         # The offline API names an adapter first in a request, and may have each step reload it.
         adapter = self._by_id.get(lora.lora_int_id)
-        if not adapter or (lora.load_inplace and not adapter.is_current()):
+        if adapter and adapter.path != lora.lora_path:
+            # The workers may now hold either adapter under that id.
+            self._retire(lora.lora_int_id)
+        if not adapter or adapter.is_removed or (lora.load_inplace and not adapter.is_current()):
             self._retire(lora.lora_int_id)
             adapter = self._note(lora, adapter_stamp(lora.lora_path))
         version = adapter.version if adapter.is_current() else secrets.token_hex(16)

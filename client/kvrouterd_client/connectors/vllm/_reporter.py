@@ -49,6 +49,7 @@ class Reporter:
             recipe=self._recipe(),
             served_names=[config.model_config.served_model_name],
             rank=config.parallel_config.data_parallel_index,
+            ranks=config.parallel_config.data_parallel_size,
             role=_ROLES.get(config.kv_transfer_config.kv_role, ""),
             adapters=self._adapters.versions,
             events_endpoint=events.endpoint if publishes else "",
