@@ -33,11 +33,14 @@ def start_gateway(cluster, router, *flags, probes=2):
 class Chat:
     def __init__(self, model):
         self._model, self._turns = model, []
+        # The template's own system prompt would be a shared prefix, which draws chats to one idle engine.
+        self._system = {"role": "system", "content": " ".join(random.choices(_WORDS, k=12))}
 
     def say(self, gateway, words=40):
         """The reply, with the `body` that was sent."""
         self._turns.append(" ".join(random.choices(_WORDS, k=words)))
         body = chat_body(*self._turns, model=self._model, max_tokens=6, temperature=0, ignore_eos=True)
+        body["messages"].insert(0, self._system)
         reply = _post(gateway.listen, body)
         self._turns.append(reply.content)
         reply.body = body
@@ -94,20 +97,23 @@ def check_prefill_and_decode(fleet):
 
 
 def check_no_request_fails_through_kills(fleet, kill_second_engine):
-    # New chats go to one engine until it has had as many tokens as the other.
-    by_engine, replies = {}, []
-    for _ in range(30):
-        if len(by_engine) < 2:
-            chat = Chat(fleet.model)
-            by_engine[chat.say(fleet.gateway, 120).route["engine"]] = chat
-    chats = list(by_engine.values())
+    chats, replies = [], []
 
     def next_turns():
         replies.extend(turns := [chat.say(fleet.gateway) for chat in chats])
         return {reply.route["engine"] for reply in turns}
 
-    assert len(next_turns()) == 2
+    def start_a_chat_on_each_engine():
+        by_engine = {}
+        for _ in range(30):
+            if len(by_engine) < 2:
+                chat = Chat(fleet.model)
+                by_engine[chat.say(fleet.gateway, 120).route["engine"]] = chat
+        chats[:] = by_engine.values()
+        assert len(next_turns()) == 2
+
     for daemon in (fleet.router, fleet.nodes[1]):
+        start_a_chat_on_each_engine()
         kill(daemon)
         next_turns()
         eventually(lambda: problems(fleet.gateway))
@@ -115,7 +121,7 @@ def check_no_request_fails_through_kills(fleet, kill_second_engine):
         daemon.start()
         daemon.wait_ready()
         eventually(lambda: not problems(fleet.gateway), 90)
-    assert len(next_turns()) == 2
+    start_a_chat_on_each_engine()
     kill_second_engine()
     assert next_turns() == {f"http://{fleet.nodes[0].engine_address}"}
     eventually(lambda: "engine_down" in problems(fleet.gateway))
