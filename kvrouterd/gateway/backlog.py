@@ -1,7 +1,6 @@
 """The work that an engine has ahead of a new request, as far as this gateway knows. No I/O or clock."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 # Until streamed replies have shown an engine's own speed.
 _FIRST_TOKENS_PER_S = 5000.0
@@ -21,13 +20,6 @@ class Job:
     is_streamed: bool
 
 
-class Inflow(NamedTuple):
-    """What an engine has lately been given to compute. Earlier requests count for less."""
-
-    tokens: float
-    requests: float
-
-
 class Backlog:
     """Counts the tokens that an engine has yet to prefill, and the requests that it has not finished."""
 
@@ -36,7 +28,6 @@ class Backlog:
         self._prefilling: dict[Job, None] = {}
         self._tokens = 0.0
         self._inflow_tokens = 0.0
-        self._inflow_requests = 0.0
         self._as_of_s = 0.0
         self._last_prefill_end_s = 0.0
         self._sampled_tokens = _FIRST_TOKENS_PER_S * _FIRST_SAMPLE_S
@@ -50,9 +41,10 @@ class Backlog:
         self._advance(now_s)
         return self._tokens
 
-    def inflow(self, now_s: float) -> Inflow:
+    def inflow_tokens(self, now_s: float) -> float:
+        """What the engine has lately been given to compute. Earlier requests count for less."""
         self._advance(now_s)
-        return Inflow(self._inflow_tokens, self._inflow_requests)
+        return self._inflow_tokens
 
     def start(self, prefill_tokens: float, is_streamed: bool, now_s: float) -> Job:
         self._advance(now_s)
@@ -61,7 +53,6 @@ class Backlog:
         self.requests += 1
         self._tokens += prefill_tokens
         self._inflow_tokens += prefill_tokens
-        self._inflow_requests += 1
         return job
 
     def first_token(self, job: Job, now_s: float) -> None:
@@ -87,9 +78,7 @@ class Backlog:
     def _advance(self, now_s: float) -> None:
         elapsed_s = now_s - self._as_of_s
         self._as_of_s = now_s
-        decay = 0.5 ** (elapsed_s / _INFLOW_HALF_LIFE_S)
-        self._inflow_tokens *= decay
-        self._inflow_requests *= decay
+        self._inflow_tokens *= 0.5 ** (elapsed_s / _INFLOW_HALF_LIFE_S)
         if self._prefilling:
             # A stream that has had no token is known to be waiting, however slow the engine has become.
             waiting = [each.prefill_tokens for each in self._prefilling if each.is_streamed]

@@ -7,12 +7,12 @@ from kvrouterd.gateway.engine import Engine
 # What loading a token costs, as a share of computing it.
 _LOAD_COSTS = {"node": 0.05, "peer": 0.1, "disk": 0.15}
 _FIRST_LOAD_TOKENS = 16
+# A load's weight stays low, or short chats that share a system prompt would all queue on one engine.
+_MAX_LOAD_WEIGHT = 3
 # What a running request takes from a new one's prefill.
 _REQUEST_TOKENS = 64
 # A prompt is new unless some engine has this share of what another lacks.
 _NEW_SHARE = 0.25
-# A new prompt is long at this many times the work of the mean request.
-_LONG_RATIO = 2.5
 # An engine is crowded past this many times the others' mean number of requests, and this many more.
 _CROWDED_RATIO = 2
 _CROWDED_REQUESTS = 8
@@ -62,12 +62,15 @@ def rank(options: list[Option], prompt_tokens: int, cache_weight: float, now_s: 
     crowded = _crowded([each.engine for each in options])
     for option, placement_cost in zip(options, _placement_costs(options, prompt_tokens, now_s), strict=True):
         engine = option.engine
-        option.prefill_tokens = _prefill_tokens(option, prompt_tokens)
-        # A crowded engine gets no extra credit for its cache, or a popular prefix would never be copied.
-        weighted_tokens = prompt_tokens if engine in crowded else option.prefill_tokens
+        load_tokens = _load_tokens(option, prompt_tokens)
+        computed_tokens = max(0, prompt_tokens - option.cached_tokens)
+        option.prefill_tokens = load_tokens + computed_tokens
+        weighted_tokens = cache_weight * computed_tokens + min(cache_weight, _MAX_LOAD_WEIGHT) * load_tokens
+        if engine in crowded:
+            # It gets no extra credit for its cache, or a popular prefix would never be copied.
+            weighted_tokens = option.prefill_tokens + (cache_weight - 1) * prompt_tokens
         option.cost = (
-            option.prefill_tokens
-            + (cache_weight - 1) * weighted_tokens
+            weighted_tokens
             + engine.backlog.tokens(now_s)
             + _REQUEST_TOKENS * _requests(engine)
             + placement_cost
@@ -79,17 +82,11 @@ def _placement_costs(options: list[Option], prompt_tokens: int, now_s: float) ->
     """For what a new prompt pushes out of each cache. Ratios keep this apart from the engines' speed."""
     held = [max(each.engine_tokens, each.affinity_tokens) for each in options]
     new_tokens = prompt_tokens - min(held)
-    inflows = [each.engine.backlog.inflow(now_s) for each in options]
-    inflow_tokens = sum(each.tokens for each in inflows)
+    inflows = [each.engine.backlog.inflow_tokens(now_s) for each in options]
+    inflow_tokens = sum(inflows)
     if max(held) - min(held) >= _NEW_SHARE * new_tokens or inflow_tokens < 1:
         return [0.0] * len(options)
-    if new_tokens * sum(each.requests for each in inflows) > _LONG_RATIO * inflow_tokens:
-        # Long ones gather on the first engines, so that they hold up fewer queues and flush fewer caches.
-        in_order = sorted((each.engine for each in options), key=lambda each: (each.server.url, each.rank))
-        places = {engine: place / max(1, len(options) - 1) for place, engine in enumerate(in_order)}
-        return [new_tokens * places[each.engine] for each in options]
-    # The others are spread, so that every cache is used.
-    return [new_tokens * len(options) * each.tokens / inflow_tokens for each in inflows]
+    return [new_tokens * len(options) * each / inflow_tokens for each in inflows]
 
 
 def _requests(engine: Engine) -> int:
@@ -109,7 +106,8 @@ def _crowded(engines: list[Engine]) -> set[Engine]:
     return crowded
 
 
-def _prefill_tokens(option: Option, prompt_tokens: int) -> float:
+def _load_tokens(option: Option, prompt_tokens: int) -> float:
+    """What loading the rest of the cached prefix costs, in tokens of prefill."""
     reached = own = min(prompt_tokens, max(option.engine_tokens, option.affinity_tokens))
     work = 0.0
     for place, tokens in (
@@ -120,6 +118,4 @@ def _prefill_tokens(option: Option, prompt_tokens: int) -> float:
         if tokens > reached:
             work += _LOAD_COSTS[place] * (tokens - reached)
             reached = tokens
-    if reached > own:
-        work = min(work + _FIRST_LOAD_TOKENS, reached - own)
-    return work + prompt_tokens - reached
+    return min(work + _FIRST_LOAD_TOKENS, reached - own)

@@ -58,15 +58,12 @@ def test_new_prompts_spread_over_idle_engines(common_tokens):
     assert [chosen.count(each) for each in engines] == [3] * 4
 
 
-def test_long_prompts_gather_on_the_first_engine_until_it_has_a_queue():
-    first, second, third = engines = fleet(3)
-    for engine in engines * 20:
-        serve(engine, 1000)
-    serve(first, 30_000)
-    assert best(30_000, *map(Option, reversed(engines))).engine is first
-    assert best(1000, *map(Option, engines)).engine in (second, third)
-    first.backlog.start(30_000, True, 0.0)
-    assert best(30_000, *map(Option, engines)).engine is second
+@pytest.mark.parametrize(("requests", "stays"), [(0, True), (6, False)])
+def test_short_chats_leave_a_busy_engine_when_another_can_load_their_system_prompt(requests, stays):
+    home, other = fleet(2)
+    home.other_requests = requests
+    chosen = best(600, Option(home, engine_tokens=512), Option(other, node_tokens=512))
+    assert (chosen.engine is home) == stays
 
 
 def test_a_popular_prefix_is_copied_once_its_engine_is_crowded():
@@ -122,7 +119,7 @@ def test_a_backlog_learns_its_engines_speed_without_the_time_spent_queued():
 def test_inflow_halves_each_minute():
     backlog = Backlog()
     backlog.start(1000, True, 0.0)
-    assert backlog.inflow(60.0) == (500, 0.5)
+    assert backlog.inflow_tokens(60.0) == 500
 
 
 def test_affinity_gives_the_share_of_a_prompt_that_was_sent_lately_in_the_same_scope():
