@@ -78,7 +78,7 @@ def draw(table, path):
     axes.set_xticks(range(len(workloads)), workloads)
     axes.set_ylabel("GB/s over loopback TCP")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(systems), frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(systems), frameon=False, fontsize=8)
     figure.savefig(path, dpi=110)
 
 
