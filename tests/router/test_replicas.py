@@ -103,7 +103,7 @@ WITH_RESOLVER = """
 import sys
 from pathlib import Path
 from kvrouterd.cli.main import main
-from kvrouterd.node.routing import routers
+from kvrouterd.serving import routers
 from kvrouterd.serving.address import Address
 records, routers._RESOLVE_EVERY_S = Path(sys.argv.pop(1)), 0.05
 async def resolve(name):

@@ -105,7 +105,8 @@ class Node:
         finder = OwnerFinder(memory, Locator(world, self), links)
         self.loads = Loads(memory, links, PullPlanner(memory.pools, pace, False), finder, self.metrics)
         self.loads.machine_type = watching_states(Loads.machine_type, world.network.faults)
-        reporter = inventory.Inventory(memory, journals, self.metrics, self.identity, None)
+        no_engine_events = SimpleNamespace(caches=[])
+        reporter = inventory.Inventory(memory, journals, self.metrics, self.identity, no_engine_events)
         self._tasks = [daemon.spawn(reporter.report_to(Address.parse(each))) for each in world.ROUTERS]
 
     def load(self):
