@@ -74,7 +74,7 @@ test-slow: install .tools/grpcurl/bin/grpcurl .tools/envoy/.installed
 
 # The suites that move pages between nodes, again with --transport tcp.
 test-tcp: install
-	KVROUTERD_TRANSPORT=tcp $(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not gpu' \
+	KVROUTERD_TRANSPORT=tcp $(BIN)/pytest --numprocesses 3 --dist loadfile \
 	  tests/cluster tests/faults tests/layouts tests/tiers tests/serving
 
 TRANSPORTS ?= ucx tcp
