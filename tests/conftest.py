@@ -1,5 +1,7 @@
 import os
+import random
 from contextlib import ExitStack
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -26,6 +28,17 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """Triton reads this as it is imported, so one run has the interpreter or a GPU, and not both."""
     os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr.split()[:1] == ["gpu"] else "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_ports():
+    """Each worker has its own ports. A free one is unguarded until its daemon starts, and in a restart."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    share = 22_000 // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    ports = range(10_000 + worker * share, 10_000 + (worker + 1) * share - 16)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("kvrouterd.cli.cluster._ports", cycle(random.sample(ports, len(ports))))
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

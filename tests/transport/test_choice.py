@@ -42,6 +42,7 @@ def peer_findings(router, *flags):
 def test_a_fleet_changes_over_one_node_at_a_time(cluster, connect, monkeypatch):
     monkeypatch.setattr("kvrouterd.cli.cluster.start_child", start_child)
     router = cluster.router()
+    router.wait_ready()  # A node warns of a router that is not up yet.
     a, b, old = (cluster.node(MIB, router, *flags) for flags in (TCP, TCP, ()))
     cluster.wait_ready()
     share(connect, a, b)
@@ -49,7 +50,7 @@ def test_a_fleet_changes_over_one_node_at_a_time(cluster, connect, monkeypatch):
     share(connect, a, old)
     share(connect, old, b)
     assert links(old) == {"tcp/lo": 1} and links(b) == {"tcp": 1, "tcp/lo": 1}
-    assert not any("WARNING" in node.log for node in (a, b, old))
+    assert not [line for node in (a, b, old) for line in node.log.splitlines() if "WARNING" in line]
 
     first, *peers = peer_findings(router, *TCP)
     assert first["check"] == "transport"
