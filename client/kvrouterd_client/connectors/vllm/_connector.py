@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -18,6 +19,7 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.request import RequestStatus
 
 from kvrouterd_client.connectors._core import Statistics
+from kvrouterd_client.connectors.vllm import _hisparse
 from kvrouterd_client.connectors.vllm._layout import (
     describe_groups,
     drops_last_page,
@@ -60,6 +62,9 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         log_through_vllm()
         self._options = Options.parse(self._kv_transfer_config.kv_connector_extra_config)
+        self._by_role = self._options.hisparse or _hisparse.is_decoder(kv_cache_config)
+        if self._by_role:
+            _hisparse.check(vllm_config, kv_cache_config, vllm.__version__)
         _check_config(vllm_config, kv_cache_config, self._options)
         self._statistics = Statistics()
         self._started_scheduler: Scheduler | None = None
@@ -178,7 +183,7 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         groups, layer_numbers = describe_groups(
-            self._vllm_config, self._kv_cache_config, kv_caches, get_pp_group().rank_in_group
+            self._vllm_config, self._kv_cache_config, kv_caches, get_pp_group().rank_in_group, self._by_role
         )
         self.shutdown()
         self._shapes, rank = [shape for shape, _ in groups], get_tensor_model_parallel_rank()
@@ -237,8 +242,6 @@ def _check_config(config: Any, cache_config: Any, options: Options) -> None:
     parallel, groups = config.parallel_config, cache_config.kv_cache_groups
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise ValueError("kvrouterd's connector does not support context parallelism")
-    if any(group.host_resident for group in groups):
-        raise ValueError("kvrouterd's connector does not support a KV cache that HiSparse keeps on the host")
     if not options.settings.layerwise:
         return
     # vLLM recovers from a load that fails inside a forward only in these cases.

@@ -16,6 +16,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from kvrouterd_client.connectors._core import Settings
 from kvrouterd_client.connectors._core_namespace import Namespace
+from kvrouterd_client.connectors.vllm import _hisparse
 from kvrouterd_client.connectors.vllm._messages import GroupShape
 
 log = logging.getLogger("kvrouterd_client")
@@ -77,44 +78,66 @@ def layer_specs(group: Any) -> Mapping[str, Any]:
 
 
 def describe_groups(
-    config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], stage: int
+    config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], stage: int, by_role: bool = False
 ) -> tuple[list[tuple[GroupShape, list[torch.Tensor]]], dict[str, int]]:
-    """Each cached group with its tensors, and each layer's place among those."""
-    ranks, groups = config.parallel_config.tensor_parallel_size, []
+    """Each cached group with its tensors, and each layer's place among those. `by_role` is for HiSparse."""
+    groups = []
     layer_numbers: dict[str, int] = {}
     for index in cache_config.prefix_cacheable_group_ids:
-        specs = layer_specs(cache_config.kv_cache_groups[index])
-        names = [name for name in cache_config.kv_cache_groups[index].layer_names if name in tensors]
-        # Layers that share KV have one tensor.
-        owners = {tensors[name].data_ptr(): name for name in reversed(names) if name in specs}
-        owned = [name for name in names if owners.get(tensors[name].data_ptr()) == name]
-        if not owned:
-            continue
-        layer_numbers |= {name: owned.index(owners[tensors[name].data_ptr()]) for name in names}
-        pages = [_as_pages(name, tensors[name], specs[name]) for name in owned]
-        heads = {page.shape[2] for page in pages}
-        by_heads = len(heads) == 1 and all(_divides_by_heads(specs[name]) for name in owned)
-        shape = GroupShape(
-            stage=stage,
-            group=index,
-            page_tokens=specs[owned[0]].block_size,
-            layers=[(tuple(page.shape[1:]), page.dtype) for page in pages],
-            ranks=ranks,
-            head_axis=2 if by_heads else None,
-            kv_heads=heads.pop() * ranks // cache_config.kv_tp_replicas if by_heads else None,
-            is_state=not all(isinstance(specs[name], AttentionSpec) for name in owned),
-            kv_format={
-                "backend": "+".join(
-                    sorted(each.get_name() for each in get_current_attn_backends(config, owned))
-                ),
-                "layout": str(cache_config.kv_cache_layout),
-                "layers": hashlib.sha256(
-                    repr([_kind(name, specs[name]) for name in owned]).encode()
-                ).hexdigest()[:16],
-            },
-        )
-        groups.append((shape, pages))
+        group = cache_config.kv_cache_groups[index]
+        all_specs = layer_specs(group)
+        for role, specs in (_hisparse.split_by_role(all_specs) if by_role else {"": all_specs}).items():
+            names = [name for name in (specs if role else group.layer_names) if name in tensors]
+            # Layers that share KV have one tensor.
+            owners = {tensors[name].data_ptr(): name for name in reversed(names) if name in specs}
+            owned = [name for name in names if owners.get(tensors[name].data_ptr()) == name]
+            if not owned:
+                continue
+            layer_numbers |= {name: owned.index(owners[tensors[name].data_ptr()]) for name in names}
+            pages = [_as_pages(name, tensors[name], specs[name]) for name in owned]
+            owned_specs = {name: specs[name] for name in owned}
+            groups.append((_shape_of(config, cache_config, stage, index, role, owned_specs, pages), pages))
     return groups, layer_numbers
+
+
+def _shape_of(
+    config: Any,
+    cache_config: Any,
+    stage: int,
+    index: int,
+    role: str,
+    specs: Mapping[str, Any],
+    pages: list[torch.Tensor],
+) -> GroupShape:
+    ranks, first_spec = config.parallel_config.tensor_parallel_size, next(iter(specs.values()))
+    heads = {page.shape[2] for page in pages}
+    by_heads = len(heads) == 1 and all(map(_divides_by_heads, specs.values()))
+    backends = get_current_attn_backends(config, list(specs))
+    kinds = [_kind(name, spec) for name, spec in specs.items()]
+    kv_format = {
+        "backend": "+".join(sorted(each.get_name() for each in backends)),
+        "layout": str(cache_config.kv_cache_layout),
+        "layers": hashlib.sha256(repr(kinds).encode()).hexdigest()[:16],
+    }
+    if role:
+        # vLLM counts no replicas under HiSparse. Its layout differs from the prefill's only in strides.
+        shards = min(ranks, first_spec.max_tp_shards or ranks)
+        del kv_format["layout"]
+    else:
+        shards = ranks // cache_config.kv_tp_replicas
+    return GroupShape(
+        stage=stage,
+        group=index,
+        role=role,
+        page_tokens=first_spec.block_size,
+        layers=[(tuple(page.shape[1:]), page.dtype) for page in pages],
+        ranks=ranks,
+        ranks_per_pool=_hisparse.ranks_per_pool(config, cache_config, cache_config.kv_cache_groups[index]),
+        head_axis=2 if by_heads else None,
+        kv_heads=heads.pop() * shards if by_heads else None,
+        is_state=not all(isinstance(spec, AttentionSpec) for spec in specs.values()),
+        kv_format=kv_format,
+    )
 
 
 def _as_pages(name: str, tensor: torch.Tensor, spec: Any) -> torch.Tensor:

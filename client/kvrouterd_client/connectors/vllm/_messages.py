@@ -15,10 +15,14 @@ class GroupShape:
 
     stage: int
     group: int
+    role: str = ""
+    """For HiSparse: the layers of this role alone. It names the cache, as the two engines' groups differ."""
     page_tokens: int
     layers: Sequence[tuple[tuple[int, ...], Any]]
     """Each layer's page shape and dtype."""
     ranks: int = 1
+    ranks_per_pool: int = 1
+    """So many neighbouring ranks have the same memory, and only the first of them moves its pages."""
     head_axis: int | None = None
     kv_heads: int | None = None
     is_state: bool = False
@@ -27,15 +31,19 @@ class GroupShape:
 
     def register(self, client: Client, namespace: Namespace, tensors: Sequence[Any], rank: int) -> Cache:
         """A cache for each group, since page sizes differ. No window: vLLM says which pages it needs."""
-        return namespace.with_format(**self.kv_format, stage=self.stage, group=self.group).register(
+        return namespace.with_format(**self.kv_format, stage=self.stage, group=self._name).register(
             client,
-            shard=(rank, self.ranks),
+            shard=(rank // self.ranks_per_pool, self.ranks // self.ranks_per_pool),
             page_tokens=self.page_tokens,
             groups=[Group(list(tensors), head_axis=self.head_axis, kv_heads=self.kv_heads)],
         )
 
     def handoff_id(self, handoff: str) -> str:
-        return f"{handoff}/{self.stage}/{self.group}"
+        return f"{handoff}/{self.stage}/{self._name}"
+
+    @property
+    def _name(self) -> str | int:
+        return self.role or self.group
 
 
 @dataclass(frozen=True)

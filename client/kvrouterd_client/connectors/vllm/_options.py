@@ -23,16 +23,19 @@ _REVISIONS_PER_CLIENT = 16
 class Options:
     settings: Settings
     revision_file: Path | None = None
+    hisparse: bool = False
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], ignore: Collection[str] = ()) -> "Options":
-        settings = Settings.parse(options, ignore=[*ignore, "revision_file"])
+        settings = Settings.parse(options, ignore=[*ignore, "revision_file", "hisparse"])
+        if not isinstance(hisparse := options.get("hisparse", False), bool):
+            raise ValueError(f"the kvrouterd option 'hisparse' must be true or false, not {hisparse!r}")
         if (path := options.get("revision_file")) is None:
-            return cls(settings)
+            return cls(settings, hisparse=hisparse)
         if not isinstance(path, str) or settings.revision:
             raise ValueError("the kvrouterd option 'revision_file' must be a path, in place of 'revision'")
         try:
-            return cls(replace(settings, revision=_read_revision(Path(path))), Path(path))
+            return cls(replace(settings, revision=_read_revision(Path(path))), Path(path), hisparse)
         except (OSError, ValueError) as error:
             raise ValueError(f"kvrouterd cannot read its 'revision_file': {error}") from None
 

@@ -16,9 +16,9 @@ class Paging:
         self._rules = manager.coordinator.single_type_managers
         self._groups = {shape.group: shape for shape in shapes}
         self._alignment = math.lcm(*(rule.block_size for rule in self._rules))
-        self._has_kv_of_each_token = len(self._groups) == len(self._rules) and not any(
-            shape.is_state for shape in shapes
-        )
+        # HiSparse fills its other groups from those that have a role.
+        has_every_group = len(self._groups) == len(self._rules) or all(shape.role for shape in shapes)
+        self._has_kv_of_each_token = has_every_group and not any(shape.is_state for shape in shapes)
 
     def hashes(self, request: Any, group: int, first: int = 0, stop: int | None = None) -> list[bytes]:
         """A page that spans several of vLLM's hashes goes by the last."""

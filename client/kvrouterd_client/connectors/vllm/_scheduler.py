@@ -74,6 +74,7 @@ class Scheduler:
         self._options, self._settings, self._statistics = options, options.settings, statistics
         self._shapes, self._paging, self._pool = shapes, paging, block_pool
         self._loads, self._saves = loads, saves
+        self._hisparse = any(shape.role for shape in shapes)
         self.registrations = Registrations(options.settings, namespace, self._register)
         self.pins = Pins(block_pool, workers)
         self._lookups: Tracker[str] = Tracker("lookup", statistics)
@@ -227,6 +228,9 @@ class Scheduler:
             ticket = Ticket.parse(params)
             if not ticket.fits(request) or not self._paging.can_end_at(ticket.tokens):
                 raise ValueError("it was made for another prompt or page size")
+            if ticket.hisparse != self._hisparse:
+                lacking = "prefill" if self._hisparse else "decode"
+                raise ValueError(f'the {lacking} engine lacks the kvrouterd option "hisparse": true')
         except ValueError as error:
             log.warning("kvrouterd ignores the handoff of request %s: %s", request.request_id, error)
             self._statistics.count("take_invalid")
@@ -284,7 +288,7 @@ class Scheduler:
         if 0 < state.to_offer_tokens <= computed_tokens:
             tokens, state.to_offer_tokens = state.to_offer_tokens, 0
             if paging.has_prefix(request, tokens) and state.has_its_weights():
-                state.offered = Ticket.issue(request, tokens)
+                state.offered = Ticket.issue(request, tokens, self._hisparse)
                 self._pin(Job(paging.to_hand_off(request, 0, tokens), state.offered.id))
         # Only verified tokens have hashes, so no speculative token is ever saved.
         end = min(computed_tokens // paging.hash_tokens, len(request.block_hashes)) * paging.hash_tokens

@@ -19,10 +19,12 @@ class Ticket:
 
     id: str
     tokens: int
+    hisparse: bool = False
+    """Whether the pages are offered in the form that a HiSparse decoder takes."""
 
     @classmethod
-    def issue(cls, request: Any, tokens: int) -> "Ticket":
-        return cls(f"{_digest(request, tokens)}-{secrets.token_hex(16)}", tokens)
+    def issue(cls, request: Any, tokens: int, hisparse: bool = False) -> "Ticket":
+        return cls(f"{_digest(request, tokens)}-{secrets.token_hex(16)}", tokens, hisparse)
 
     @classmethod
     def parse(cls, params: Mapping[str, Any]) -> "Ticket":
@@ -32,16 +34,17 @@ class Ticket:
         name, tokens = fields.get("id"), fields.get("tokens")
         if not (isinstance(name, str) and _ID.fullmatch(name) and type(tokens) is int and tokens > 0):
             raise ValueError(f"{_FIELD!r} is not as the prefill engine returned it")
-        return cls(name, tokens)
+        return cls(name, tokens, fields.get("hisparse") is True)
 
     def fits(self, request: Any) -> bool:
         return self.tokens < request.num_prompt_tokens and self.id.startswith(_digest(request, self.tokens))
 
     def to_params(self) -> dict[str, Any]:
+        fields = {"version": _VERSION, "id": self.id, "tokens": self.tokens}
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
-            _FIELD: {"version": _VERSION, "id": self.id, "tokens": self.tokens},
+            _FIELD: fields | {"hisparse": True} if self.hisparse else fields,
         }
 
 

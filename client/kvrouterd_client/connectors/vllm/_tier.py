@@ -64,6 +64,8 @@ class KvrouterdTier(base.SecondaryTierManager):
         log_through_vllm()
         self.locality = Locality(locality.upper()) if locality else None
         self._options = Options.parse(options)
+        if self._options.hisparse:
+            raise ValueError("the kvrouterd option 'hisparse' is for the connector, not the tier")
         self._settings, self._config = self._options.settings, offloading_spec.config
         if self._settings.layerwise:
             raise ValueError("kvrouterd's 'layerwise' is an option of the connector, not of the tier")

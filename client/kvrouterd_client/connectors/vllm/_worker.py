@@ -134,7 +134,9 @@ class Worker:
 
     def _register(self, client: Client, namespace: Namespace) -> list[tuple[GroupShape, Cache]]:
         return [
-            (shape, shape.register(client, namespace, tensors, self._rank)) for shape, tensors in self._groups
+            (shape, shape.register(client, namespace, tensors, self._rank))
+            for shape, tensors in self._groups
+            if not self._rank % shape.ranks_per_pool
         ]
 
     def _parts(self, job: Job) -> Iterator[tuple[GroupShape, Cache, Any]]:
