@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import resource
 import sys
 from typing import Any, TypeVar
 
@@ -69,8 +68,6 @@ def gateway(**flags: Any) -> None:
     from kvrouterd.gateway.daemon import running_gateway
     from kvrouterd.serving.daemon import run_daemon
 
-    # Each request in flight takes two.
-    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     run_daemon(running_gateway(settings))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -12,7 +11,7 @@ from kvrouterd.serving.security import policy
 from kvrouterd.serving.settings.fields import settings_of
 from kvrouterd.serving.settings.schema import CredentialSettings
 from kvrouterd.serving.settings.sources import CONFIG_VARIABLE, Schema, load, load_one
-from kvrouterd.serving.settings.values import SWITCH
+from kvrouterd.serving.settings.values import SWITCH, path
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 gateways_option = click.option(
@@ -25,7 +24,7 @@ gateways_option = click.option(
 )
 config_option = click.option(
     "--config",
-    type=Path,
+    type=path,
     envvar=CONFIG_VARIABLE,
     metavar="FILE",
     help="A TOML file. Variables such as KVROUTERD_LOG_LEVEL override it, and flags override both.",

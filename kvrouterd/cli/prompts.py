@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -18,7 +19,7 @@ FORMS = "--prompt, --prompt-file or --chat"
 def prompt_options(command: Any) -> Any:
     """Pass what they give to `PromptFlags.take`."""
     for option in (
-        click.option("--engine-key-file", type=Path, metavar="FILE", help="The engines' API key."),
+        click.option("--engine-key-file", type=values.path, metavar="FILE", help="The engines' API key."),
         click.option("--tokenizer", metavar="NAME", help="A hub id or folder.  [default: ask an engine]"),
         click.option("--chat", metavar="FILE", help="A JSON list of messages, or a whole chat request."),
         click.option("--prompt-file", metavar="FILE", help="The same from a file. - is standard input."),
@@ -79,7 +80,7 @@ class PromptFlags:
 
 def _read(name: str) -> str:
     try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        data = sys.stdin.buffer.read() if name == "-" else Path(os.path.expanduser(name)).read_bytes()
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise click.UsageError(f"cannot read {name}: {error.strerror}") from None

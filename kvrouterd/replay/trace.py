@@ -11,6 +11,11 @@ from typing import NamedTuple
 
 from kvrouterd_client._protocol.wire import check_hashes
 
+_EXPECTED = (
+    'A trace has one JSON object on each line, as in {"timestamp": 0, "hash_ids": [1, 2]}, '
+    "and is plain text or compressed with gzip"
+)
+
 
 class Request(NamedTuple):
     time_s: float
@@ -35,7 +40,7 @@ def read_trace(path: Path) -> list[Request]:
                 requests.append(_request(line))
         except (ValueError, RecursionError) as error:
             cause = f"not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
-            raise TraceError(f"{path}, line {number}: {cause}") from None
+            raise TraceError(f"{path}, line {number}: {cause}. {_EXPECTED}") from None
     if not any(request.hashes for request in requests):
         raise TraceError(f"{path} has no pages")
     return requests

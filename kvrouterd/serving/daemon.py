@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import platform
+import resource
 import signal
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -38,6 +39,9 @@ def run_daemon(daemon: AbstractAsyncContextManager[None]) -> None:
             systemd.notify("STOPPING=1")
             log.info("stopping")
 
+    # Each client, link and request takes descriptors, and the usual soft limit is 1,024.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     uvloop.run(serve())
 
 

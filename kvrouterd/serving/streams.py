@@ -14,7 +14,7 @@ import grpc
 from kvrouterd.serving import security
 from kvrouterd.serving.address import Address
 from kvrouterd_client._protocol.credentials import call_metadata, new_channel
-from kvrouterd_client._protocol.wire import GRPC_OPTIONS, PROTOCOL_VERSION
+from kvrouterd_client._protocol.wire import GRPC_OPTIONS, KEEPALIVE_OPTIONS, PROTOCOL_VERSION
 
 Item = TypeVar("Item")
 
@@ -23,13 +23,6 @@ ROUTER_RETRY_S = 0.5
 _TURN_S, _MAX_REST_S = 0.01, 0.25
 _COLLECTION_DELAY_S = 2.0
 _collection_due_s: WeakKeyDictionary[asyncio.AbstractEventLoop, float] = WeakKeyDictionary()
-
-_KEEPALIVE_OPTIONS = [
-    ("grpc.keepalive_time_ms", 2500),
-    ("grpc.keepalive_timeout_ms", 5000),
-    ("grpc.http2.ping_timeout_ms", 5000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
 
 
 class StreamError(Exception):
@@ -125,7 +118,7 @@ async def open_channel(
     a hint, and is told nothing until it has proved that it is a node of this fleet.
     `keepalive` is for a stream that only writes, and would not notice a frozen or cut-off reader.
     """
-    options = [*GRPC_OPTIONS, *(_KEEPALIVE_OPTIONS if keepalive else ())]
+    options = [*GRPC_OPTIONS, *(KEEPALIVE_OPTIONS if keepalive else ())]
     async with new_channel(grpc.aio, str(address), security.policy.credentials, options) as channel:
         try:
             if not configured:

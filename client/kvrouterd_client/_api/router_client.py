@@ -9,10 +9,15 @@ from kvrouterd_client._protocol.arguments import seconds, text
 from kvrouterd_client._protocol.credentials import Credentials, call_metadata, certificates, new_channel
 from kvrouterd_client._protocol.generated import router_pb2, router_pb2_grpc
 from kvrouterd_client._protocol.routing import Match, Route, prompt_message
-from kvrouterd_client._protocol.wire import GRPC_OPTIONS
+from kvrouterd_client._protocol.wire import GRPC_OPTIONS, KEEPALIVE_OPTIONS
 
 _CHANNEL_OPTIONS = [
     *GRPC_OPTIONS,
+    *KEEPALIVE_OPTIONS,
+    # After a failure gRPC resolves the name again, by default at most every 30 s.
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # The limit on one attempt to connect, which is 20 s by default.
+    ("grpc.min_reconnect_backoff_ms", 3000),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]

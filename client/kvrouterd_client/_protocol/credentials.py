@@ -89,7 +89,7 @@ class _Reloaded(Generic[Value]):
     """A value that is read from files, and read again when they change."""
 
     def __init__(self, paths: Sequence[File], parse: Callable[..., Value]) -> None:
-        self._paths = [Path(path).absolute() for path in paths]
+        self._paths = [Path(os.path.expanduser(path)).absolute() for path in paths]
         self._parse = parse
         self._contents: list[bytes] = []
         self._complaint = ""

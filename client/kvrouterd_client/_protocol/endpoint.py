@@ -29,7 +29,7 @@ class Endpoint:
         self.socket_path: Path | None = None
         scheme, _, path = address.partition(":")
         if scheme == "unix" and path.strip("/") and "\0" not in path:
-            self.socket_path = Path(path.removeprefix("//")).absolute()
+            self.socket_path = Path(os.path.expanduser(path.removeprefix("//"))).absolute()
             if len(os.fsencode(self.socket_path)) > _MAX_SOCKET_PATH_BYTES:
                 raise ValueError(
                     f"socket path {self.socket_path} "

@@ -33,6 +33,13 @@ MAX_OPERATIONS = 4096
 # The pages that those may name together, or one control call over all of its shelves.
 MAX_QUEUED_PAGES = 1 << 22
 
+# For a channel to a router, whose machine may vanish without closing it.
+KEEPALIVE_OPTIONS = [
+    ("grpc.keepalive_time_ms", 2500),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Shared subchannels would carry their reconnect back-off into each new attempt.

@@ -71,7 +71,10 @@ def read_file(path: Path) -> dict[str, dict[str, _Given]]:
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not TOML: {error}") from None
+        raise SettingsError(
+            f"{path} is not TOML: {error}. Each line is `key = value`, with plain ASCII spaces and straight "
+            'quotes around every size, time, address and path, as in host-pool = "8GiB"'
+        ) from None
     known = {role: {each.name: each for each in settings_of(schema)} for role, schema in SCHEMAS.items()}
     tables = {role: document.pop(role) for role in known if isinstance(document.get(role), dict)}
     found: dict[str, dict[str, _Given]] = {role: {} for role in known}

@@ -1,5 +1,6 @@
 """Values as people type them."""
 
+import os
 import re
 from decimal import Decimal
 from pathlib import Path
@@ -53,7 +54,11 @@ def switch(text: str) -> bool:
 def path(text: str) -> Path:
     if not text or "\0" in text:
         raise ValueError(f"{text!r} is not a path")
-    return Path(text).absolute()
+    # No shell has seen a value in a file, a variable or after an equals sign.
+    expanded = os.path.expanduser(text)
+    if expanded.startswith(("~", "$")):
+        raise ValueError(f"{text!r} starts with an unknown user or a variable: write the path out")
+    return Path(expanded).absolute()
 
 
 def page_counts(text: str) -> list[int]:
