@@ -16,8 +16,8 @@ from rich.progress import Progress
 from rich.table import Table
 
 from kvrouterd.cli.bench_tensors import DeviceTensors, HostTensors
+from kvrouterd.cli.calls import call_node
 from kvrouterd.cli.cluster import Cluster, wait_until
-from kvrouterd.cli.control import call_node
 from kvrouterd.cli.fleet import ask_node
 from kvrouterd.cli.options import credential_options, examples, json_option
 from kvrouterd.serving.address import Address

@@ -1,29 +1,30 @@
-"""`kvrouterd lookup`, `prefetch`, `pin`, `unpin`, `replicate`, `drain` and `clear`."""
+"""`kvrouterd lookup`, `prefetch`, `pin`, `unpin` and `replicate`."""
 
 import asyncio
 import dataclasses
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 from rich.console import Group
 
-from kvrouterd.cli.calls import ask_service
+from kvrouterd.cli.calls import call_node
+from kvrouterd.cli.models import describe, find_models
 from kvrouterd.cli.options import credential_options, examples, json_option
 from kvrouterd.cli.prompts import FORMS, PromptFlags, prompt_options
 from kvrouterd.cli.tables import new_console, table
 from kvrouterd.serving.logs import printable
 from kvrouterd.serving.settings import values
 from kvrouterd_client._protocol.endpoint import DEFAULT_ADDRESS
-from kvrouterd_client._protocol.generated import control_pb2, control_pb2_grpc
+from kvrouterd_client._protocol.generated import control_pb2
 from kvrouterd_client._protocol.results import from_outcome
 from kvrouterd_client._protocol.wire import check_hashes, join_hashes, split_hashes
 
 
-def _call_options(timeout: str) -> Callable[[Any], Any]:
+def call_options(timeout: str) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
         for option in (
             credential_options,
@@ -42,13 +43,6 @@ def _call_options(timeout: str) -> Callable[[Any], Any]:
     return decorate
 
 
-def _model_options(command: Any) -> Any:
-    command = click.option("--tenant", default="", type=values.label, metavar="NAME")(command)
-    return click.option(
-        "--model", required=True, type=values.label, metavar="NAME", help="As engines register it."
-    )(command)
-
-
 def _page_options(command: Any) -> Any:
     return prompt_options(click.argument("hashes", nargs=-1)(command))
 
@@ -62,9 +56,11 @@ def _pages(given: dict[str, Any]) -> list[control_pb2.Pages]:
         request = flags.request()
         from kvrouterd.cli.prompt_pages import pages_of
 
-        return asyncio.run(pages_of(flags, request, given["node"]))
+        found = asyncio.run(pages_of(flags, request, given["node"]))
+        say_matches(found, request.model, flags.tenant)
+        return found
     if flags.model is None:
-        raise click.UsageError("give --model, as the engines register it")
+        raise click.UsageError("give --model")
     words = sys.stdin.read().removeprefix("\ufeff").split() if hashes == ("-",) else hashes
     try:
         for word in words:
@@ -73,13 +69,18 @@ def _pages(given: dict[str, Any]) -> list[control_pb2.Pages]:
         checked = check_hashes([bytes.fromhex(word) for word in words])
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    return [control_pb2.Pages(model=flags.model, tenant=flags.tenant, hashes=join_hashes(checked))]
+    models = find_models(given["node"], flags.model, flags.tenant, given["timeout"])
+    say_matches(models, flags.model, flags.tenant)
+    return [
+        control_pb2.Pages(model=each.model, tenant=each.tenant, hashes=join_hashes(checked))
+        for each in models
+    ]
 
 
 def _page_command(name: str, flags: str = "") -> Callable[[Any], Any]:
     forms = ("org/name --chat system.json", "org/name@revision - < hashes.txt")
     return click.command(
-        epilog="Give text, or HASHES in hexadecimal with the model as engines register it. "
+        epilog="Give text, or HASHES in hexadecimal. "
         "- reads them from standard input.\n\n"
         + examples(*(f"{name} {flags}--model {each}" for each in forms))
     )
@@ -87,7 +88,7 @@ def _page_command(name: str, flags: str = "") -> Callable[[Any], Any]:
 
 @_page_command("lookup")
 @_page_options
-@_call_options("10s")
+@call_options("10s")
 def lookup(as_json: bool, **given: Any) -> None:
     """Show which nodes hold a prompt's pages."""
     report = max(
@@ -127,71 +128,50 @@ def _find(pages: control_pb2.Pages, node: str, timeout: float) -> dict[str, Any]
 
 @_page_command("prefetch")
 @_page_options
-@_call_options("60s")
+@call_options("60s")
 def prefetch(**given: Any) -> None:
     """Bring a prompt's pages into a node's memory."""
     requests = [control_pb2.PrefetchRequest(pages=each) for each in _pages(given)]
-    _call("Prefetch", requests, "in memory", **given)
+    run_calls("Prefetch", requests, "in memory", **given)
 
 
 @_page_command("pin", "--ttl 8h ")
 @_page_options
 @click.option("--ttl", default="1h", type=values.duration_s, metavar="TIME", help="When the pin expires.")
-@_call_options("60s")
+@call_options("60s")
 def pin(ttl: float, **given: Any) -> None:
     """Prefetch pages, and keep them in memory for a while."""
     requests = [control_pb2.PinRequest(pages=each, ttl_ms=round(1000 * ttl)) for each in _pages(given)]
-    _call("Pin", requests, "pinned", **given)
+    run_calls("Pin", requests, "pinned", **given)
 
 
 @_page_command("unpin")
 @_page_options
-@_call_options("10s")
+@call_options("10s")
 def unpin(**given: Any) -> None:
     """Let pinned pages be evicted again."""
     requests = [control_pb2.UnpinRequest(pages=each) for each in _pages(given)]
-    _call("Unpin", requests, "unpinned", **given)
+    run_calls("Unpin", requests, "unpinned", **given)
 
 
 @_page_command("replicate", "--nodes 3 ")
 @_page_options
 @click.option("--nodes", default=2, type=click.IntRange(1, 1 << 20), help="How many should hold the pages.")
-@_call_options("60s")
+@call_options("60s")
 def replicate(nodes: int, **given: Any) -> None:
     """Copy pages to more nodes."""
     requests = [control_pb2.ReplicateRequest(pages=each, nodes=nodes) for each in _pages(given)]
-    _call("Replicate", requests, f"on {nodes} nodes", **given)
+    run_calls("Replicate", requests, f"on {nodes} nodes", **given)
 
 
-@click.command(epilog=examples("drain --max-size 20GiB --timeout 2m"))
-@click.option("--max-size", type=values.size_bytes, metavar="SIZE", help="[default: all that is in memory]")
-@_call_options("5m")
-def drain(max_size: int | None, **call: Any) -> None:
-    """Hand a node's hottest pages to its peers, before maintenance."""
-    _call("Drain", [control_pb2.DrainRequest(max_bytes=max_size or 0)], "held by peers", **call)
+def say_matches(models: Iterable[Any], name: str, given_tenant: str | None) -> None:
+    """Unless that is just what was typed. On standard error, so that the result stays alone."""
+    matches = list(dict.fromkeys((each.model, each.tenant) for each in models))
+    for model, tenant in matches if matches != [(name, given_tenant or "")] else ():
+        click.echo(printable(f"matched {describe(model, tenant)}"), err=True)
 
 
-@click.command(epilog=examples("clear --model org/name@old-revision"))
-@_model_options
-@click.option(
-    "--namespace", default="", type=bytes.fromhex, metavar="HEX", help="Only this layout, as status shows it."
-)
-@_call_options("10s")
-def clear(model: str, tenant: str, namespace: bytes, **call: Any) -> None:
-    """Drop a model's pages on every node."""
-    _call(
-        "Clear",
-        [control_pb2.ClearRequest(model=model, tenant=tenant, namespace=namespace)],
-        "dropped",
-        **call,
-    )
-
-
-def call_node(node: str, method: str, request: Any, timeout: float) -> Any:
-    return asyncio.run(ask_service(node, control_pb2_grpc.ControlServiceStub, method, request, timeout))
-
-
-def _call(method: str, requests: list[Any], done: str, node: str, timeout: float, as_json: bool) -> None:
+def run_calls(method: str, requests: list[Any], done: str, node: str, timeout: float, as_json: bool) -> None:
     results = [from_outcome(call_node(node, method, each, timeout).outcome) for each in requests]
     # A revision that has never computed the prompt is no failure if another has.
     results = [each for each in results if each.pages or each.status != "miss"] or results

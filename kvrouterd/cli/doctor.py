@@ -16,7 +16,6 @@ import grpc
 from kvrouterd.cli import machine
 from kvrouterd.cli.daemons import prepare
 from kvrouterd.cli.fleet import (
-    SLOW_KERNEL_FIXES,
     TIMEOUT_S,
     Report,
     ask_node,
@@ -27,6 +26,7 @@ from kvrouterd.cli.fleet import (
 )
 from kvrouterd.cli.machine import Finding
 from kvrouterd.cli.options import examples, gateways_option, json_option, setting_options
+from kvrouterd.cli.problems import SLOW_KERNEL_FIXES, refusals
 from kvrouterd.errors import StartupError
 from kvrouterd.node.peers import protocol
 from kvrouterd.node.peers.transports import Transports
@@ -39,7 +39,7 @@ from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open
 from kvrouterd.transport.interface import frame
 from kvrouterd.transport.memlock import MemlockError
 from kvrouterd.transport.tcp.endpoint import TcpEndpoint
-from kvrouterd.transport.ucx import Transport, is_rdma
+from kvrouterd.transport.ucx import NO_NETWORK_FIX, Transport, is_rdma
 from kvrouterd.transport.worker import is_tcp
 from kvrouterd_client._protocol.generated import peer_pb2
 from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
@@ -75,14 +75,23 @@ async def _examine(settings: NodeSettings, gateways: Sequence[Address] = ()) -> 
     root = Path("/")
     findings = [
         *machine.check_memory(settings, root),
+        *machine.check_folders(settings),
         machine.check_gpu(root, wanted=bool(settings.gpu_pool_bytes)),
         _check_own_kernel(),
         listening := _check_socket(settings.socket),
     ]
-    node: Report = {}
+    # A node whose socket was deleted still answers at its address.
+    node = await ask_node(str(settings.listen.local), configured=True)
     if listening.level == "ok":
-        node = await ask_node(str(settings.listen.local), configured=True)
         findings += _check_client_kernels(node)
+    elif not any(each["kind"] == "state_deleted" for each in node.get("problems", ())):
+        node = {}
+    said = {finding.what for finding in findings}
+    findings += (
+        Finding("node", "warn" if each["kind"] == "file_mode" else "fail", each["what"], each["fix"])
+        for each in node.get("problems", ())
+        if each["what"] not in said
+    )
     fleet = await survey(settings.routers, [settings.listen.local] if node else [], gateways)
     routers = fleet["routers"]
     for each in routers:
@@ -97,6 +106,7 @@ async def _examine(settings: NodeSettings, gateways: Sequence[Address] = ()) -> 
             )
         else:
             findings.append(Finding("router", "ok", f"{each['address']} knows {len(each['nodes'])} node(s)"))
+            findings += (Finding("router", "warn", what, fix) for _, what, fix in refusals(each))
     if not routers:
         findings.append(
             Finding(
@@ -163,7 +173,9 @@ def _check_ucx(settings: NodeSettings, transport: Transport, root: Path) -> list
     what = f"{transport.version}, {modules} InfiniBand modules: {', '.join(transport.resources)}"
     has_only_tcp = not (settings.require_rdma or any(map(is_rdma, transport.resources)))
     return [
-        Finding("ucx", "ok", what, _SUGGEST_TCP if has_only_tcp else ""),
+        Finding("ucx", "fail", transport.network_failure, NO_NETWORK_FIX)
+        if transport.network_failure
+        else Finding("ucx", "ok", what, _SUGGEST_TCP if has_only_tcp else ""),
         machine.check_rdma(settings, transport, root),
         machine.check_memlock(transport.memlock_bytes),
         *([_check_ucx_cuda(transport)] if settings.needs_cuda else []),

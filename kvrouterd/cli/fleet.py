@@ -1,33 +1,25 @@
-"""What `status` and `doctor` ask of running daemons, and what they conclude from the answers."""
+"""What `status` and `doctor` ask of running daemons, and the sums of their answers."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.message import Message
 
 from kvrouterd.cli.gateway_calls import GatewayError, call_gateway
-from kvrouterd.cli.placement import far_pool_problems
 from kvrouterd.serving.address import Address
+from kvrouterd.serving.models import is_internal
 from kvrouterd.serving.streams import STREAM_ERRORS, describe, open_channel
-from kvrouterd.transport.worker import is_tcp
 from kvrouterd_client._protocol.generated import router_pb2, router_pb2_grpc, status_pb2, status_pb2_grpc
-from kvrouterd_client._protocol.identity import difference, digest
+from kvrouterd_client._protocol.identity import digest
 
 # As `status --json` prints it.
 Report = dict[str, Any]
 
 TIMEOUT_S = 3.0
 _CALLS_AT_ONCE = 64
-_STALE_S = 5.0
 _NAMED_PROCESSES = 8
-# The kernels that are fallbacks, and how to get the fast one.
-SLOW_KERNEL_FIXES = {
-    "numpy": "Install it again with a C compiler and Python's headers, and unset KVROUTERD_DISABLE_KERNELS.",
-    "torch": "Install Triton and a C compiler beside the engine, and unset KVROUTERD_DISABLE_KERNELS. "
-    "Layers that span host and GPU always use torch.",
-}
 
 
 async def ask_router(address: Address) -> Report:
@@ -37,12 +29,19 @@ async def ask_router(address: Address) -> Report:
                 router_pb2.ListNodesRequest(), timeout=TIMEOUT_S
             )
     except STREAM_ERRORS as error:
-        return {"address": str(address), "error": describe(error), "nodes": [], "warming_up": False}
+        return {
+            "address": str(address),
+            "error": describe(error),
+            "nodes": [],
+            "warming_up": False,
+            "refused_hosts": {},
+        }
     return {
         "address": str(address),
         "error": "",
         "nodes": [node.address for node in answer.nodes],
         "warming_up": answer.warming_up,
+        "refused_hosts": plain(answer.refused_hosts),
     }
 
 
@@ -92,11 +91,14 @@ async def survey(
     }
 
 
-def conclude(report: Report, earlier: Report | None) -> None:
-    """Adds hit rates, throughput since `earlier`, the fleet's namespaces, and problems."""
+def summarize(report: Report, earlier: Report | None) -> None:
+    """Adds hit rates, throughput since `earlier`, each node's models, and the fleet's namespaces."""
     before = {node["address"]: node for node in live_nodes(earlier)} if earlier else {}
     for node in live_nodes(report):
-        node["hit_rate"] = _hit_rate(node)
+        node["namespaces"] = [each for each in node["namespaces"] if not is_internal(each["identity"])]
+        node["models"] = _models(node)
+        node["hit_rate"] = _hit_rate(node["engine_pages"] or _estimated_engine_pages(node))
+        node["recent_hit_rate"] = _hit_rate(node["recent_engine_pages"])
         last = before.get(node["address"])
         seconds = node["uptime_seconds"] - last["uptime_seconds"] if last else 0
         node["bytes_per_second"] = {
@@ -104,10 +106,6 @@ def conclude(report: Report, earlier: Report | None) -> None:
             for op, total in node["transfer_bytes"].items()
         }
     report["namespaces"] = _namespaces(report)
-    report["problems"] = [
-        {"kind": kind, "what": what, "fix": fix}
-        for kind, what, fix in (*_fleet_problems(report), *_node_problems(report), *_gateway_problems(report))
-    ]
 
 
 def live_nodes(report: Report) -> list[Report]:
@@ -137,12 +135,37 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else [plain(item) for item in value]
 
 
-def _hit_rate(node: Report) -> float | None:
-    """An engine that looks pages up first loads only those that exist, so its loads say little."""
-    for pages, miss in ((node["lookup_pages"], "missing"), (node["load_pages"], "none")):
-        if asked := sum(pages.values()):
-            return float(1 - pages.get(miss, 0) / asked)
-    return None
+def _hit_rate(pages: dict[str, int]) -> float | None:
+    asked = sum(pages.get(outcome, 0) for outcome in ("delivered", "missing", "failed"))
+    return pages.get("delivered", 0) / asked if asked else None
+
+
+def _estimated_engine_pages(node: Report) -> dict[str, int]:
+    """For a node of an earlier release, which counts each rank's load, and prefetches too."""
+    loads: Counter[str] = Counter(node["load_pages"])
+    missing = loads["none"] + node["lookup_pages"].get("missing", 0)
+    return {"delivered": loads["local"] + loads["remote"], "missing": missing}
+
+
+def _models(node: Report) -> list[Report]:
+    """A model's namespaces are mostly parts of the same tokens, such as its groups of layers."""
+    models: dict[tuple[str, str], Report] = {}
+    for each in node["namespaces"]:
+        tenant, model = each["identity"].get("tenant", ""), each["identity"].get("model", "")
+        sums = {"size_bytes": 0, "pinned_bytes": 0, "tokens": 0}
+        entry = models.setdefault(
+            (tenant, model), {"tenant": tenant, "model": model, "served_names": each["served_names"], **sums}
+        )
+        entry["size_bytes"] += each["size_bytes"]
+        entry["pinned_bytes"] += each["pinned_bytes"]
+        entry["tokens"] = max(entry["tokens"], each["tokens"])
+    for entry in models.values():
+        entry["pool_tokens"] = {
+            pool["tier"]: pool["capacity_bytes"] * entry["tokens"] // entry["size_bytes"]
+            for pool in node["pools"]
+            if entry["size_bytes"]
+        }
+    return [models[key] for key in sorted(models)]
 
 
 def _namespaces(report: Report) -> list[Report]:
@@ -156,106 +179,3 @@ def _namespaces(report: Report) -> list[Report]:
             entry["pages"] += each["pages"]
             entry["nodes"].append(node["address"])
     return sorted(merged.values(), key=lambda entry: (-entry["pages"], entry["id"]))
-
-
-def _fleet_problems(report: Report) -> Iterator[tuple[str, str, str]]:
-    for role in ("router", "node", "gateway"):
-        for each in report.get(f"{role}s", ()):
-            if each["error"]:
-                yield (
-                    "unreachable",
-                    f"{role} {each['address']} does not answer: {each['error']}",
-                    "Check that it runs, and run `kvrouterd doctor`.",
-                )
-    if not report["nodes"] and not all(router["error"] for router in report["routers"]):
-        yield (
-            "no_nodes",
-            "no node reports to the routers",
-            "Start nodes with --router, and look at one with --node.",
-        )
-    first_of_model: dict[object, Report] = {}
-    for each in report["namespaces"]:
-        identity = each["identity"]
-        model = identity.get("model", "").partition("@")[0]
-        # Tenants and drafts are apart on purpose, and handoff records have no layout.
-        first = first_of_model.setdefault((model, identity.get("tenant"), identity.get("domain")), each)
-        if first is not each and "page_tokens" in identity:
-            yield (
-                "cannot_share",
-                f"{model}: namespace {each['id']} (here: {each['nodes'][0]}) cannot share with {first['id']} "
-                f"(there: {first['nodes'][0]}): {difference(identity, first['identity'])}",
-                "Give the engines the same value, unless they are meant to differ.",
-            )
-    if len(versions := Counter(node["version"] for node in live_nodes(report))) > 1:
-        yield "versions", f"the nodes run {' and '.join(sorted(versions))}", "Finish the upgrade."
-
-
-def _gateway_problems(report: Report) -> Iterator[tuple[str, str, str]]:
-    for gateway in report.get("gateways", ()):
-        for each in gateway.get("problems", ()):
-            yield f"gateway_{each['kind']}", f"gateway {gateway['address']}: {each['what']}", each["fix"]
-
-
-def _node_problems(report: Report) -> Iterator[tuple[str, str, str]]:
-    nodes = live_nodes(report)
-    fleet_has_pages = any(pool["pages"] for node in nodes for pool in node["pools"])
-    for node in nodes:
-        for kind, what, fix in _problems_of(node, fleet_has_pages, len(nodes) > 1):
-            yield kind, f"node {node['address']}: {what}", fix
-
-
-def _problems_of(node: Report, fleet_has_pages: bool, has_company: bool) -> Iterator[tuple[str, str, str]]:
-    for router in node["routers"]:
-        if router["failure"] or router["lag_seconds"] > _STALE_S:
-            yield (
-                "inventory_stale",
-                f"router {router['address']} is {router['lag_seconds']:.0f} s behind: "
-                f"{router['failure'] or 'it reads too slowly'}",
-                "Other nodes cannot find its pages. Run `kvrouterd doctor` there.",
-            )
-    if has_company and not node["routers"]:
-        yield "no_router", "it has no router, so it shares nothing", "Give it --router."
-    if not node["clients"]:
-        yield (
-            "no_engine",
-            "no engine is connected",
-            "Check the engine's connector, socket path and user. Its log names the cause.",
-        )
-    elif node["hit_rate"] == 0 and not fleet_has_pages:
-        yield (
-            "nothing_stored",
-            "every page misses, since no node holds any",
-            "Check that engines store, and that prompts fill a page.",
-        )
-    elif node["hit_rate"] == 0 and not node["link_failures"]:
-        yield (
-            "no_hits",
-            "every page has missed",
-            "If prompts do share prefixes, give the engines one tenant, hash algorithm and hash seed.",
-        )
-    for cause in node["link_failures"]:
-        yield "link_failed", f"it could not read from {cause}", "Run `kvrouterd doctor` there."
-    for kernel, process_ids in clients_by_kernel(node).items():
-        if kernel in SLOW_KERNEL_FIXES:
-            yield (
-                "slow_kernel",
-                f"the client in process {name_processes(process_ids)} copies with {kernel}, which is slow",
-                SLOW_KERNEL_FIXES[kernel],
-            )
-    if (full := node["stores"].get("full", 0)) > node["stores"].get("ok", 0):
-        yield "pool_full", f"most stores ({full}) found no room", "Enlarge the pool or the tenant's quota."
-    if node["checksum_failures"]:
-        yield (
-            "corruption",
-            f"{node['checksum_failures']} pages were corrupt, and dropped",
-            "Check memory, disks and the network.",
-        )
-    for what, fix in far_pool_problems(node["host_pool_numa_nodes"], node["devices"]):
-        yield "far_pool", what, fix
-    for peer in node["peers"]:
-        if node["rdma_ports"] and is_tcp(peer["transport"]):
-            yield (
-                "tcp_fallback",
-                f"it reads from {peer['address']} over {peer['transport']}",
-                "Run `kvrouterd doctor` on both, and set --require-rdma.",
-            )

@@ -9,6 +9,7 @@ import click
 
 from kvrouterd.cli.options import config_option, configured_value, examples, json_option
 from kvrouterd.serving.address import Address
+from kvrouterd.serving.logs import printable
 from kvrouterd.serving.settings.schema import SCHEMAS
 from kvrouterd.serving.settings.values import duration_s
 
@@ -50,13 +51,10 @@ def _probe(address: Address, path: str) -> str:
     try:
         connection.request("GET", path)
         response = connection.getresponse()
-        return (
-            ""
-            if response.status == 200
-            else "it is warming up"
-            if response.status == 503
-            else f"HTTP status {response.status}"
-        )
+        if response.status == 503:
+            cause = printable(response.read(1000).decode(errors="replace").strip())
+            return "it is warming up" if cause == "warming up" else cause or "HTTP status 503"
+        return "" if response.status == 200 else f"HTTP status {response.status}"
     except (OSError, UnicodeError) as error:
         return getattr(error, "strerror", None) or str(error)
     except http.client.HTTPException:

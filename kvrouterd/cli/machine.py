@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from kvrouterd.cli.placement import Device, far_pool_problems, name_devices
 from kvrouterd.errors import StartupError
 from kvrouterd.pools import numa
+from kvrouterd.pools.folders import unreachable_for_others
 from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.serving.settings.values import rounded_size
 from kvrouterd.transport import memlock
@@ -98,12 +99,12 @@ def check_placement(
 
 def check_memory(settings: NodeSettings, root: Path) -> Iterator[Finding]:
     needed, folder = settings.host_pool_bytes, settings.state_dir
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+    nearest = _nearest(folder)
+    if unwritable := _unwritable(folder, "host.p*"):
         yield Finding(
             "state-dir",
             "fail",
-            f"this user cannot write in {nearest}",
+            f"this user cannot write in {unwritable}",
             "Run as the node's user, or choose another --state-dir.",
         )
         return
@@ -132,6 +133,44 @@ def check_memory(settings: NodeSettings, root: Path) -> Iterator[Finding]:
                 f"the container's limit of {rounded_size(limit)} does not cover the pool",
                 "Raise it to the pool's size plus 1GiB.",
             )
+
+
+def check_folders(settings: NodeSettings) -> Iterator[Finding]:
+    for what, fix in unreachable_for_others([settings.state_dir, settings.socket.parent], settings.file_mode):
+        yield Finding("file-mode", "warn", what, fix)
+    for folder, size_bytes in settings.disk_pool_bytes.items():
+        if unwritable := _unwritable(folder, "disk.p*"):
+            what = (
+                f"this user cannot write the disk pool: {unwritable} is read-only, not its own, or no folder"
+            )
+            yield Finding("disk-pool", "fail", what, "Run as the node's user, or choose another --disk-pool.")
+            continue
+        space = os.statvfs(_nearest(folder))
+        room = space.f_bavail * space.f_frsize + sum(
+            512 * each.stat().st_blocks for each in folder.glob("disk.p*")
+        )
+        what = (
+            f"{folder} has room for {rounded_size(room)}, and the disk pool needs {rounded_size(size_bytes)}"
+        )
+        if space.f_blocks and room < size_bytes:
+            yield Finding(
+                "disk-pool", "warn", what, "Lower its size, or free space. A full disk takes no pages."
+            )
+        else:
+            yield Finding("disk-pool", "ok", what)
+
+
+def _nearest(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))
+
+
+def _unwritable(folder: Path, pool_files: str) -> Path | None:
+    """What would keep a node from making or opening a pool in `folder`."""
+    nearest = _nearest(folder)
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        return nearest
+    files = folder.glob(pool_files)
+    return next((each for each in files if not (each.is_file() and os.access(each, os.R_OK | os.W_OK))), None)
 
 
 def check_gpu(root: Path, wanted: bool) -> Finding:

@@ -25,7 +25,8 @@ _COMMANDS_BY_MODULE = {
     "doctor": ("doctor",),
     "health": ("health",),
     "explain": ("explain",),
-    "control": ("lookup", "prefetch", "pin", "unpin", "replicate", "drain", "clear"),
+    "control": ("lookup", "prefetch", "pin", "unpin", "replicate"),
+    "steering": ("pins", "quota", "drain", "resume", "clear"),
     "bench": ("bench",),
     "main": ("demo", "replay"),
 }
@@ -79,7 +80,7 @@ def demo(model: str) -> None:
 
 
 @click.command()
-@click.argument("trace", type=Path)
+@click.argument("trace", type=values.path)
 @click.option("--nodes", default=4, type=click.IntRange(1, 4096))
 @click.option(
     "--pages-per-node",
@@ -91,7 +92,9 @@ def demo(model: str) -> None:
 @click.option("--routing", default="round-robin", type=click.Choice(["round-robin", "cache-aware"]))
 @click.option("--eviction", default="lru", type=click.Choice(["lru", "frequency"]))
 @click.option("--json", "as_json", is_flag=True, help="Print an object, or a list of them for a sweep.")
-@click.option("--plot", type=Path, metavar="FILE", help="Draw hit rate against capacity: .png, .svg or .pdf.")
+@click.option(
+    "--plot", type=values.path, metavar="FILE", help="Draw hit rate against capacity: .png, .svg or .pdf."
+)
 @_weight_options
 def replay(
     trace: Path,

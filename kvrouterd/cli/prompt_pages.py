@@ -10,6 +10,7 @@ import click
 
 from kvrouterd.cli.calls import ask_service
 from kvrouterd.cli.fleet import TIMEOUT_S, ask_router
+from kvrouterd.cli.models import describe
 from kvrouterd.cli.prompts import PromptFlags
 from kvrouterd.gateway.engine import Server, names_of
 from kvrouterd.gateway.local_tokenizer import LocalTokenizer
@@ -171,23 +172,21 @@ async def _find_connectors(node: str, model: str, flags: PromptFlags) -> list[_C
         known += connectors
     if others := matching(known):
         return others
-    names = ", ".join(sorted({_describe(each.report) for each in known})) or "none"
+    names = (
+        ", ".join(
+            sorted(
+                {describe(each.report.model, each.report.tenant, each.report.served_names) for each in known}
+            )
+        )
+        or "none"
+    )
     silent = "".join(f"; router {each['address']}: {each['error']}" for each in routers if each["error"])
     raise click.ClickException(
         printable(
-            f"no connector has reported the model {_with_tenant(model, flags.tenant)}. Known: {names}{silent}"
+            f"no connector has reported the model {describe(model, flags.tenant)}. Known: {names}{silent}"
         )
     )
 
 
 def _connectors(listing: status_pb2.ListEnginesResponse) -> list[_Connector]:
     return [_Connector(each.report, list(listing.engine_urls)) for each in listing.connectors]
-
-
-def _describe(report: EngineReport) -> str:
-    other_names = sorted(set(report.served_names) - {report.model, report.model.rsplit("@", 1)[0]})
-    return _with_tenant(" or ".join([report.model, *other_names]), report.tenant)
-
-
-def _with_tenant(model: str, tenant: str) -> str:
-    return f"{model} of --tenant {tenant}" if tenant else model

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import click
@@ -12,9 +12,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvrouterd.cli.fleet import Report, clients_by_kernel, conclude, live_nodes, name_processes, survey
+from kvrouterd.cli.fleet import Report, clients_by_kernel, live_nodes, name_processes, survey
+from kvrouterd.cli.models import describe
 from kvrouterd.cli.options import configured_value, credential_options, examples, gateways_option, json_option
 from kvrouterd.cli.placement import name_devices
+from kvrouterd.cli.problems import conclude
 from kvrouterd.cli.tables import new_console, table
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
@@ -116,7 +118,10 @@ def _render(report: Report) -> Group:
         ),
         *table(("gateway", "engines up", "state"), map(_gateway_row, report["gateways"])),
         *table(
-            ("node", "engines", "hit rate", "from peers", "store/s", "load/s", "send/s", "inventory lag"),
+            (
+                *("node", "state", "engines", "hit rate", "last 5 min", "from peers"),
+                *("store/s", "load/s", "send/s", "inventory lag"),
+            ),
             map(_node_row, nodes),
         ),
         *table(
@@ -133,6 +138,14 @@ def _render(report: Report) -> Group:
                 for node in nodes
                 for pool in node["pools"]
             ),
+        ),
+        *table(
+            ("node", "tenant", "model", "size", "pinned", "tokens", "tokens that fit"),
+            (_model_row(node, model) for node in nodes for model in node["models"]),
+        ),
+        *table(
+            ("node", "tenant", "size", "pinned", "in memory", "quota"),
+            (row for node in nodes for row in _tenant_rows(node)),
         ),
         *table(
             ("node", "host pool on NUMA", "nics", "gpus"),
@@ -155,7 +168,7 @@ def _render(report: Report) -> Group:
             ),
         ),
         *table(
-            ("node", "kernel", "engines", "process ids"),
+            ("node", "kernel", "clients", "process ids"),
             (
                 (node["address"], kernel, len(process_ids), name_processes(process_ids))
                 for node in nodes
@@ -167,6 +180,7 @@ def _render(report: Report) -> Group:
             map(_namespace_row, report["namespaces"]),
         ),
     ]
+    parts += (Text(printable(note)) for note in report["notes"])
     for problem in report["problems"]:
         parts += Text(f"! {printable(problem['what'])}", "yellow"), Text(f"  {printable(problem['fix'])}")
     return Group(*parts) if report["problems"] else Group(*parts, Text("No problems found.", "green"))
@@ -196,14 +210,44 @@ def _node_row(node: Report) -> tuple[object, ...]:
     lags_s = [router["lag_seconds"] for router in node["routers"]]
     return (
         node["address"],
-        node["clients"],
-        "-" if node["hit_rate"] is None else f"{node['hit_rate']:.1%}",
+        "drained" if node["drained"] else "serving",
+        # A node of an earlier release knows only its clients.
+        len(node["engines"]) if node["engine_pages"] else node["clients"],
+        *("-" if node[name] is None else f"{node[name]:.1%}" for name in ("hit_rate", "recent_hit_rate")),
         f"{node['load_pages'].get('remote', 0) / loaded:.1%}" if loaded else "-",
         rate("store"),
         rate("local_deliver", "remote_deliver"),
         rate("source_write"),
         f"{max(lags_s):.2f} s" if lags_s else "no router",
     )
+
+
+def _model_row(node: Report, model: Report) -> tuple[object, ...]:
+    if not node["engine_pages"]:
+        return node["address"], model["tenant"] or "-", model["model"], *"----"
+    return (
+        node["address"],
+        model["tenant"] or "-",
+        describe(model["model"], "", model["served_names"]),
+        rounded_size(model["size_bytes"]),
+        rounded_size(model["pinned_bytes"]),
+        f"{model['tokens']:,}",
+        ", ".join(f"{tier} {tokens:,}" for tier, tokens in model["pool_tokens"].items()) or "-",
+    )
+
+
+def _tenant_rows(node: Report) -> Iterator[tuple[object, ...]]:
+    """Nothing for a node that has neither tenants nor quotas."""
+    quotas = {each["tenant"]: each for each in node["quotas"]}
+    tenants = sorted({*quotas, *(each["tenant"] for each in node["models"])})
+    for tenant in tenants if node["engine_pages"] and (quotas or any(tenants)) else ():
+        own, quota = [each for each in node["models"] if each["tenant"] == tenant], quotas.get(tenant)
+        yield (
+            node["address"],
+            tenant or "-",
+            *(rounded_size(sum(each[name] for each in own)) for name in ("size_bytes", "pinned_bytes")),
+            *(rounded_size(quota[name]) if quota else "-" for name in ("used_bytes", "limit_bytes")),
+        )
 
 
 def _namespace_row(namespace: Report) -> tuple[object, ...]:

@@ -3,14 +3,13 @@
 from dataclasses import dataclass, field
 
 from kvrouterd.gateway.backlog import Backlog
+from kvrouterd.serving.models import names_for
 from kvrouterd.serving.recipes import Adapter
 from kvrouterd_client._protocol.generated.common_pb2 import EngineReport
 
 
 def names_of(report: EngineReport) -> set[str]:
-    """What an operator may call its model: as registered or as served, each with or without the revision."""
-    bare = report.model.rsplit("@", 1)[0]
-    return {name + end for name in (bare, *report.served_names) for end in ("", report.model[len(bare) :])}
+    return names_for(report.model, report.served_names)
 
 
 @dataclass(eq=False)
@@ -54,6 +53,8 @@ class Engine:
     probed_role: str = ""
     # The address of its node, if that is known.
     node: str = ""
+    # An operator has taken that node out of routing.
+    is_drained: bool = False
     # From its connector. `candidates` has every report that could be its own, until the probe has told.
     report: EngineReport | None = None
     candidates: list[EngineReport] = field(default_factory=list)

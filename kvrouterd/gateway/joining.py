@@ -42,6 +42,7 @@ def join(
     for rank, engine in server.engines.items():
         own = connectors.get(rank) or everyone
         engine.node = node_by_rank.get(rank) or (next(iter(listings), "") if is_named else "") or engine.node
+        engine.is_drained = engine.node in listings and listings[engine.node].drained
         _take_reports(engine, [each.report for each in own])
         if not own and is_named and any(each.connectors for each in listings.values()):
             engine.recipe_failure = "its node's connectors report other models than it lists"

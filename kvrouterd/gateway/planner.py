@@ -119,6 +119,8 @@ class Planner:
         able = [engine for engine in self._fleet.engines() if engine.serves(model)]
         if healthy := [engine for engine in able if not engine.server.failure]:
             now_s = time.monotonic()
+            # A drained node's engine still answers, which is better than no answer.
+            healthy = [engine for engine in healthy if not engine.is_drained] or healthy
             return [engine for engine in healthy if now_s > engine.server.resting_until_s] or healthy
         known = sorted({name for engine in self._fleet.engines() for name in engine.models})
         if able or not known:

@@ -55,7 +55,7 @@ class Probes:
             await asyncio.sleep(5 * _LOOK_S)
 
     def _is_due(self, engine: Engine) -> bool:
-        if engine.server.failure or engine.recipe_failure:
+        if engine.server.failure or engine.recipe_failure or engine.is_drained:
             self._probed.pop(engine, None)
             engine.probe_failure = ""
             return False

@@ -78,7 +78,7 @@ class Problems:
         status = GatewayStatus(
             address=self._address,
             engines=len(engines),
-            healthy_engines=sum(not engine.server.failure for engine in engines),
+            healthy_engines=sum(not (engine.server.failure or engine.is_drained) for engine in engines),
         )
         for kind, what in list(self.current())[:_MAX_LISTED]:
             status.problems.add(kind=kind, what=what[:500], fix=FIXES[kind])

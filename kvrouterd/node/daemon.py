@@ -14,12 +14,13 @@ from kvrouterd.node.engine.handoff import Handoffs
 from kvrouterd.node.engine.lookup import Lookups
 from kvrouterd.node.engine.session import EngineService
 from kvrouterd.node.engine.signals import signal_server
+from kvrouterd.node.faults import Faults
 from kvrouterd.node.load.driver import Loads
 from kvrouterd.node.load.finder import OwnerFinder
 from kvrouterd.node.memory.allocations import Allocations
 from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.memory.metrics import MemoryCollector
-from kvrouterd.node.memory.recovery import recover
+from kvrouterd.node.memory.recovery import recover, save_ranks
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers.links import Links
 from kvrouterd.node.peers.owner import PeerService
@@ -83,6 +84,7 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         allocations = Allocations(memory, incarnation)
         metrics.allocated_bytes.set_function(allocations.size_bytes)
         recover(memory, metrics, allocations, settings.verify_checksums)
+        stack.callback(save_ranks, memory)
 
         routers = Routers(settings.routers)
         identity = router_pb2.Node(
@@ -110,10 +112,12 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         engines = EngineService(
             open_commands, incarnation, pools, metrics, signals, settings.verify_checksums
         )
-        control = ControlService(memory, loads, locator, Fleet(memory, routers, locator, identity.address))
+        faults = Faults(settings, pools, transports)
         status = StatusService(
             metrics,
-            memory.shelves,
+            memory,
+            journals.connectors,
+            faults,
             identity.address,
             links,
             routers,
@@ -124,8 +128,11 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
                 engine_urls=settings.engine_urls,
                 connectors=journals.connectors.listed(),
                 event_sources=event_sources.listed(),
+                drained=memory.is_drained,
             ),
         )
+        fleet = Fleet(memory, routers, locator, identity.address)
+        control = ControlService(memory, loads, locator, fleet, status.namespaces, journals.wake)
         for_operators = {add_control_service: control, add_status_service: status}
         if settings.client_listen:
             remote = {add_engine_service: replace(engines, streams_only=True), **for_operators}
@@ -139,9 +146,12 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
                 },
             ),
             grpc_server(settings.socket, {add_engine_service: engines, **for_operators}),
-            http_server(settings.http, metrics.registry),
         ):
             await stack.enter_async_context(part)
+        faults.watch_files()
+        for problem in faults.problems():
+            log.warning("%s. %s", problem.what, problem.fix)
+        await stack.enter_async_context(http_server(settings.http, metrics.registry, fault=faults.lost_file))
         spawn(routers.follow(inventory.report_to))
         log.info(
             "node ready: engines on unix:%s, peers on %s, HTTP on %s, host pool of %d bytes, %s, %s",

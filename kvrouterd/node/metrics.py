@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvrouterd.node.client_kernels import ClientKernels
+from kvrouterd.node.hits import Hits
 from kvrouterd.serving import hints
 from kvrouterd.serving.daemon import new_registry
 from kvrouterd.serving.tallies import Durations, counts
@@ -84,6 +85,8 @@ class NodeMetrics:
         self.clients = Gauge("kvrouterd_clients", "Connected clients.", registry=self.registry)
         self.client_kernels = ClientKernels()
         self.registry.register(self.client_kernels)
+        self.hits = Hits()
+        self.registry.register(self.hits)
         self.routers_connected = Gauge(
             "kvrouterd_routers_connected", "Routers that the inventory reaches.", registry=self.registry
         )

@@ -7,21 +7,27 @@ from typing import Any
 
 from prometheus_client import Gauge
 
-from kvrouterd.node.memory.shelves import Shelves
+from kvrouterd.node.control.steering import MAX_NAMESPACES
+from kvrouterd.node.faults import Faults
+from kvrouterd.node.memory.memory import Memory
+from kvrouterd.node.memory.usage import quotas, usage_by_namespace
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers.links import Links
+from kvrouterd.node.routing.connectors import Connectors
 from kvrouterd.node.routing.inventory import Inventory
+from kvrouterd.serving.models import is_internal
 from kvrouterd.serving.routers import Routers
 from kvrouterd.transport.rdma import rdma_ports
+from kvrouterd_client._protocol.generated.common_pb2 import EngineReport
 from kvrouterd_client._protocol.generated.status_pb2 import (
     GatewayStatus,
     GetStatusResponse,
     ListEnginesRequest,
     ListEnginesResponse,
 )
+from kvrouterd_client._protocol.identity import digest
 from kvrouterd_client._protocol.version import __version__
 
-_MAX_NAMESPACES = 256
 _MAX_GATEWAYS = 64
 _MAX_GATEWAY_BYTES = 256 << 10
 _GATEWAY_S = 5.0
@@ -33,7 +39,9 @@ class StatusService:
     def __init__(
         self,
         metrics: NodeMetrics,
-        shelves: Shelves,
+        memory: Memory,
+        connectors: Connectors,
+        faults: Faults,
         address: str,
         links: Links,
         routers: Routers,
@@ -43,7 +51,9 @@ class StatusService:
         engines: Callable[[], ListEnginesResponse],
     ) -> None:
         self._metrics = metrics
-        self._shelves = shelves
+        self._memory = memory
+        self._connectors = connectors
+        self._faults = faults
         self._address = address
         self._links = links
         self._routers = routers
@@ -96,7 +106,7 @@ class StatusService:
                 for tier, size in by("tier", "pool_capacity_bytes").items()
                 if size
             ],
-            namespaces=self._namespaces(),
+            namespaces=self.namespaces()[:MAX_NAMESPACES],
             peers=[
                 GetStatusResponse.Peer(address=link.address, transport=link.transports)
                 for link in self._links.live()
@@ -112,6 +122,19 @@ class StatusService:
             gateways=[each for each, until_s in self._gateways.values() if time.monotonic() < until_s],
             devices=self._devices(),
             host_pool_numa_nodes=self._host_pool_numa_nodes,
+            engine_pages=self._metrics.hits.totals(),
+            recent_engine_pages=self._metrics.hits.recent(),
+            engines=[
+                *map(_describe_engine, self._connectors.reports),
+                *[GetStatusResponse.Engine()] * self._connectors.count_unreported_engines(),
+            ],
+            quotas=[
+                GetStatusResponse.Quota(tenant=tenant, limit_bytes=limit_bytes, used_bytes=used_bytes)
+                for tenant, (limit_bytes, used_bytes) in sorted(quotas(self._memory).items())
+            ],
+            drained=self._memory.is_drained,
+            awaits_clients=self._memory.pools.host.is_of_earlier_run and not self._connectors.has_had_session,
+            problems=self._faults.problems(),
         )
 
     async def ListEngines(self, request: ListEnginesRequest, _: Any) -> ListEnginesResponse:
@@ -122,16 +145,26 @@ class StatusService:
                 del self._gateways[next(iter(self._gateways))]
         return self._engines()
 
-    def _namespaces(self) -> list[GetStatusResponse.Namespace]:
-        pages: Counter[bytes] = Counter()
-        identities = {}
-        for shelf in self._shelves.by_id.values():
-            pages[shelf.spec.namespace] += len(shelf.row_by_hash)
-            identities[shelf.spec.namespace] = shelf.spec.identity
-        return [
-            GetStatusResponse.Namespace(identity=identities[namespace], pages=count)
-            for namespace, count in pages.most_common(_MAX_NAMESPACES)
+    def namespaces(self) -> list[GetStatusResponse.Namespace]:
+        """The one with the most pages comes first."""
+        clients: dict[bytes, set[int]] = {}
+        for number, session in enumerate(self._connectors.sessions):
+            for spec in session.specs:
+                clients.setdefault(spec.namespace, set()).add(number)
+        listed = [
+            GetStatusResponse.Namespace(
+                identity=usage.identity,
+                pages=usage.pages,
+                size_bytes=usage.size_bytes,
+                pinned_bytes=usage.pinned_bytes,
+                tokens=usage.tokens,
+                served_names=self._memory.pools.notes.names.get(usage.identity.get("model", "")),
+                clients=sorted(clients.get(namespace, ())),
+            )
+            for namespace, usage in usage_by_namespace(self._memory).items()
+            if not is_internal(usage.identity)
         ]
+        return sorted(listed, key=lambda each: -each.pages)
 
     def _router_states(self) -> Iterator[GetStatusResponse.Router]:
         now_s = time.monotonic()
@@ -139,10 +172,23 @@ class StatusService:
             yield GetStatusResponse.Router(
                 address=str(name), lag_seconds=now_s - self._started_s, failure="the name does not resolve"
             )
-        for router in sorted(self._routers.addresses):
-            if feed := self._inventory.feeds.get(router):
+        feeds = dict(self._inventory.feeds)
+        for router in sorted(self._routers.expected(lambda each: each in feeds and not feeds[each].failure)):
+            if feed := feeds.get(router):
                 yield GetStatusResponse.Router(
                     address=str(router),
                     lag_seconds=now_s - (feed.behind_since_s or now_s),
                     failure=feed.failure,
                 )
+
+
+def _describe_engine(report: EngineReport) -> GetStatusResponse.Engine:
+    recipe = report.recipe
+    fields = {
+        "engine": recipe.engine,
+        "hash algorithm": recipe.algorithm,
+        "hash seed": digest(recipe.first_parent.hex()).hex()[:8],
+        "tokens in a hash": str(recipe.block_tokens),
+        "lookahead": str(recipe.lookahead).lower(),
+    }
+    return GetStatusResponse.Engine(model=report.model, tenant=report.tenant, recipe=fields)

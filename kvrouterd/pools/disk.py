@@ -28,6 +28,8 @@ class DiskPool:
         """The caller must have locked the folder."""
         self.capacity_bytes = size_bytes - size_bytes // _LEDGER_SHARE
         self.errors = 0
+        # The last error, until a write succeeds.
+        self.failure = ""
         self.threads = ThreadPoolExecutor(_THREADS, "kvrouterd-disk")
         self._ledger_thread = ThreadPoolExecutor(1, "kvrouterd-ledger")
         self._folder, self._failed_at_s = folder, -_RETRY_S
@@ -64,6 +66,8 @@ class DiskPool:
 
     def write(self, position: int, data: Bytes) -> None:
         self._transfer(os.pwritev, position, data)
+        if self.is_writable:
+            self.failure = ""
 
     def close(self) -> None:
         self.threads.shutdown(cancel_futures=True)
@@ -100,4 +104,5 @@ class DiskPool:
                 "the disk pool in %s takes no pages for %g s: %s", self._folder, _RETRY_S, error.strerror
             )
         self.errors += 1
+        self.failure = f"{self._folder}: {error.strerror}"
         self._failed_at_s = time.monotonic()

@@ -3,9 +3,11 @@
 import fcntl
 import logging
 import os
+import shlex
+import stat
 import struct
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kvrouterd.errors import StartupError
@@ -34,6 +36,24 @@ def open_pool_file(path: Path) -> int:
     os.umask(umask := os.umask(0o077))
     os.fchmod(descriptor, 0o666 & ~umask)
     return descriptor
+
+
+def unreachable_for_others(folders: Iterable[Path], file_mode: str) -> Iterator[tuple[str, str]]:
+    """Each folder on the way to these that keeps out those whom --file-mode lets in, and the fix."""
+    if file_mode == "600":
+        return
+    who, letter, bits = (
+        ("its group", "g", stat.S_IXGRP | stat.S_IXOTH)
+        if file_mode == "660"
+        else ("others", "o", stat.S_IXOTH)
+    )
+    for folder in dict.fromkeys(each for given in folders for each in (given, *given.parents)):
+        with suppress(OSError):
+            if not (mode := folder.stat().st_mode) & bits:
+                yield (
+                    f"{folder} has mode {stat.S_IMODE(mode):o}, so {who} cannot use --file-mode {file_mode}",
+                    f"Run `chmod {letter}+x {shlex.quote(str(folder))}`.",
+                )
 
 
 def has_format(path: Path, head: bytes, magic: int, version: int) -> bool:

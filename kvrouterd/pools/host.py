@@ -30,6 +30,7 @@ class HostPool:
         self._generations = header[pool_file.GENERATIONS_WORD :]
         # Every claim of an earlier run ends here.
         self._generations += np.uint64(1)
+        self.is_of_earlier_run = bool(header[3])
         self.id = int(header[3]) or 1 + secrets.randbits(63)
         header[:4] = [pool_file.MAGIC, pool_file.FORMAT_VERSION, incarnation, self.id]
         pool_file.populate(self.pages)
@@ -82,11 +83,10 @@ def _can_reuse(path: Path, needed_bytes: int) -> bool:
     with path.open("rb") as file:
         if not has_format(path, file.read(16), pool_file.MAGIC, pool_file.FORMAT_VERSION):
             return False
-    if (old_bytes := path.stat().st_size) != needed_bytes:
-        log.warning(
-            "the host pool was %d bytes and is now %d, so it %s",
+    if (old_bytes := path.stat().st_size) < needed_bytes:
+        log.info(
+            "the host pool was %d bytes and is now %d, so it keeps its pages",
             *(old_bytes - pool_file.HEADER_BYTES, needed_bytes - pool_file.HEADER_BYTES),
-            "keeps its pages" if old_bytes < needed_bytes else "starts empty",
         )
     return old_bytes <= needed_bytes
 

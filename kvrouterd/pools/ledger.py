@@ -75,7 +75,7 @@ class Ledger:
         self, stem: Path, pool_id: int, run: Callable[[Callable[[], object]], object], max_records: int
     ) -> None:
         path, self._shelves = stem.with_suffix(".pages"), stem.with_suffix(".shelves")
-        header = struct.pack("<QQQ", MAGIC, FORMAT_VERSION, pool_id).ljust(_HEADER_BYTES, b"\0")
+        header = _header(pool_id)
         data = path.read_bytes() if path.exists() else b""
         if not (data and has_format(path, data, MAGIC, FORMAT_VERSION) and data.startswith(header)):
             delete_ledger(stem)
@@ -172,6 +172,33 @@ class Ledger:
             del self._pages_by_shelf[key]
             self._run(partial(self._shelf_path(key).unlink, missing_ok=True))
 
+    def save_ranks(self, table: PageTable) -> None:
+        """A record has its page's rank when it was added. This brings all up to date, for a stop."""
+        rows = np.flatnonzero(self._place_by_row != _NO_RECORD)
+        places = self._place_by_row[rows]
+
+        def write() -> None:
+            with open(self._descriptor, "rb", closefd=False) as file:
+                file.seek(_HEADER_BYTES)
+                data = file.read().ljust(self._records * RECORD_BYTES, b"\0")
+            records = np.frombuffer(data, _RECORD, self._records).copy()
+            # One whose write failed stays torn.
+            is_sound = records["digest"] == _digests(records)
+            records["rank"][places] = table.rank[rows]
+            records["digest"] = _digests(records) * is_sound
+            self._write(np.arange(len(records)), records)
+
+        self._run(write)
+
+    def replace(self, pool_id: int, places: Integers, offsets: Integers) -> None:
+        """After `read`: leaves only these records, with their offsets in another pool."""
+        records = self._stored[places]
+        records["offset"] = offsets
+        records["digest"] = _digests(records)
+        os.ftruncate(self._descriptor, 0)
+        with open(self._descriptor, "wb", closefd=False) as file:
+            file.write(_header(pool_id) + records.tobytes())
+
     def close(self) -> None:
         os.close(self._descriptor)
 
@@ -202,6 +229,10 @@ class Ledger:
             except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
                 log.warning("%s is damaged, so its pages are dropped", path)
         return specs
+
+
+def _header(pool_id: int) -> bytes:
+    return struct.pack("<QQQ", MAGIC, FORMAT_VERSION, pool_id).ljust(_HEADER_BYTES, b"\0")
 
 
 def _key(spec: ShelfSpec) -> int:

@@ -17,6 +17,8 @@ from kvrouterd.pools.disk import DiskPool
 from kvrouterd.pools.folders import exclusive
 from kvrouterd.pools.host import FILE_NAME, HostPool, open_host_pool
 from kvrouterd.pools.ledger import Ledger, delete_ledger
+from kvrouterd.pools.notes import Notes, delete_notes
+from kvrouterd.pools.shrink import shrink_host_pool
 from kvrouterd.store.store import MAX_PAGES
 from kvrouterd_client._protocol import cuda
 from kvrouterd_client._protocol.rows import rows_in
@@ -32,12 +34,13 @@ class Pools:
 
     def __init__(self, host: HostPool, devices: list[DevicePool], disk: DiskPool | None) -> None:
         self.host, self.devices, self.disk = host, devices, disk
+        self.notes = Notes(host.path.parent, self._write_ledger)
         self.ledgers = {0: Ledger(host.path.with_suffix(""), host.id, self._write_ledger, MAX_PAGES)}
         if disk:
             self.ledgers[1 + len(devices)] = disk.ledger
         self._memories = [host.pages, *(device.memory for device in devices)]
         self.threads = ThreadPoolExecutor(_COPY_THREADS, "kvrouterd-copy")
-        self._ledger_failed = False
+        self.ledger_failure = ""
 
     def view(self, offset: int, size_bytes: int) -> Any:
         """Bytes in memory: a numpy array in the host pool, and a torch tensor in another."""
@@ -102,9 +105,9 @@ class Pools:
         try:
             write()
         except OSError as error:
-            if not self._ledger_failed:
+            if not self.ledger_failure:
                 log.warning("some pages will not survive a restart: --state-dir: %s", error.strerror)
-            self._ledger_failed = True
+            self.ledger_failure = str(error.strerror)
 
 
 @contextmanager
@@ -133,6 +136,15 @@ def open_pools(
                 stack.enter_context(exclusive(folder, "--disk-pool", "disk"))
             disk = stack.enter_context(closing(DiskPool(folder, size_bytes, start_empty)))
         is_first_run = not (state_dir / FILE_NAME).exists()
+        try:
+            if start_empty:
+                delete_notes(state_dir)
+            else:
+                shrink_host_pool(state_dir / FILE_NAME, host_bytes, Notes(state_dir).pins)
+        except OSError as error:
+            raise StartupError(
+                f"cannot take over the host pool in {state_dir}: {error.strerror}. Give --start-empty"
+            ) from None
         host = stack.enter_context(open_host_pool(state_dir, host_bytes, incarnation, start_empty, numa_node))
 
         @stack.push
@@ -140,6 +152,7 @@ def open_pools(
             # A first start that fails has nothing to keep, and must not hold the pool's memory.
             if (isinstance(error, StartupError) and is_first_run) or (release_on_stop and error is None):
                 delete_ledger(state_dir / "host")
+                delete_notes(state_dir)
                 host.path.unlink(missing_ok=True)
 
         if any(cuda.can_pin_for(pool.device) for pool in devices):

@@ -19,6 +19,7 @@ from kvrouterd.router.reports import Reports
 from kvrouterd.router.roster import Member, StaleInventoryError
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.serving.direct_queries import answer_directly
+from kvrouterd.serving.security import refused_nodes
 from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import (
     ROUTER_RETRY_S,
@@ -138,7 +139,9 @@ class RouterService:
         except DirectoryUnavailableError as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         nodes = [members[address].node for address in sorted(members)]
-        return router_pb2.ListNodesResponse(nodes=nodes, warming_up=not self.ready.is_set())
+        return router_pb2.ListNodesResponse(
+            nodes=nodes, warming_up=not self.ready.is_set(), refused_hosts=refused_nodes()
+        )
 
     async def _respond(
         self, call: str, ask: Callable[[Any], Awaitable[Any]], response_type: Any, request: Any

@@ -34,6 +34,14 @@ class Routers:
     def unresolved(self) -> list[Address]:
         return [name for name, found in self._found.items() if not found]
 
+    def expected(self, is_up: Callable[[Address], bool]) -> set[Address]:
+        """The addresses that should answer. A name's IPv4 and IPv6 addresses may be of one router."""
+        wanted: set[Address] = set()
+        for found in self._found.values():
+            families = {":" in each.host for each in found if is_up(each)} or {True, False}
+            wanted |= {each for each in found if (":" in each.host) in families}
+        return wanted
+
     async def follow(self, job: Callable[[Address], Coroutine[Any, Any, None]]) -> None:
         """Keeps one `job` running for each router."""
         tasks: dict[Address, asyncio.Task[None]] = {}

@@ -4,6 +4,8 @@ import asyncio
 import hmac
 import secrets
 import ssl
+import time
+import urllib.parse
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,11 +31,16 @@ _OPEN_SERVICES = ("/grpc.health.v1.Health/", "/kvrouterd.v1.ProofService/")
 _PROOF_TIMEOUT_S = 2.0
 # Lets the caller finish its first write, or gRPC would hide the cause from it.
 _REFUSAL_DELAY_S = 0.05
+# A refused node tries again at least twice a second.
+_REFUSED_NODE_S = 3.0
+_MAX_REFUSED_NODES = 64
 
 refused_calls = Counter(
     "kvrouterd_refused_calls", "Calls refused for their token or protocol version.", ["reason"], registry=None
 )
 _refused = {reason: refused_calls.labels(reason) for reason in ("token", "version")}
+# By host: why its inventory was last refused, and when. The latest comes last.
+_refused_nodes: dict[str, tuple[str, float]] = {}
 
 
 @dataclass
@@ -73,16 +80,30 @@ class Gate(grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         metadata = dict(details.invocation_metadata or ())
         if not details.method.startswith(_OPEN_SERVICES) and not admits(metadata.get("authorization", "")):
-            return _refusal(grpc.StatusCode.UNAUTHENTICATED, TOKEN_REFUSAL)
+            return _refusal(details.method, "token", grpc.StatusCode.UNAUTHENTICATED, TOKEN_REFUSAL)
         # Tools such as grpcurl name no version.
         if (theirs := metadata.get(VERSION_HEADER)) not in (None, str(PROTOCOL_VERSION)):
             _refused["version"].inc()
-            return _refusal(grpc.StatusCode.FAILED_PRECONDITION, version_refusal(str(theirs)[:20]))
+            cause = version_refusal(str(theirs)[:20])
+            return _refusal(details.method, "version", grpc.StatusCode.FAILED_PRECONDITION, cause)
         return await continuation(details)
 
 
-def _refusal(code: grpc.StatusCode, cause: str) -> Any:
+def refused_nodes() -> dict[str, str]:
+    """By host, why a node's inventory has just been refused. Such a node is in no other list."""
+    since_s = time.monotonic() - _REFUSED_NODE_S
+    return {host: reason for host, (reason, at_s) in _refused_nodes.items() if at_s > since_s}
+
+
+def _refusal(method: str, reason: str, code: grpc.StatusCode, cause: str) -> Any:
     async def refuse(_: Any, context: Any) -> None:
+        if method == "/kvrouterd.v1.RouterService/Inventory":
+            # gRPC names a peer as in ipv4:10.0.0.6:41234.
+            host = urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+            _refused_nodes.pop(host, None)
+            _refused_nodes[host] = reason, time.monotonic()
+            if len(_refused_nodes) > _MAX_REFUSED_NODES:
+                del _refused_nodes[next(iter(_refused_nodes))]
         await asyncio.sleep(_REFUSAL_DELAY_S)
         await context.abort(code, cause)
 

@@ -105,14 +105,16 @@ async def http_server(
     ready: asyncio.Event | None = None,
     routes: Iterable[web.RouteDef] = (),
     tls: bool = False,
+    fault: Callable[[], str] = str,
 ) -> AsyncIterator[None]:
     """Start it last and stop it first: while it answers, the daemon is up and its event loop is alive.
 
-    Metrics and health need no credentials, and `routes` do.
+    Metrics and health need no credentials, and `routes` do. `fault` names what only a restart can mend.
     """
 
     async def ok(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
+        cause = fault()
+        return web.Response(text=f"{cause or 'ok'}\n", status=503 if cause else 200)
 
     async def readiness(request: web.Request) -> web.Response:
         return (

@@ -1,7 +1,7 @@
 """The bookkeeping of a node's pools, each under one byte budget for all shelves."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import compress, groupby
+from itertools import compress, count, groupby
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from kvrouterd_client._protocol.wire import POOL_SHIFT, Digests, Integers, runs
 
 # Bounds the bookkeeping when pages are tiny.
 MAX_PAGES = 1 << 23
+MAX_QUOTAS = 16384
 
 # Told of rows that became kept (True), or stopped being kept (False), before their space is reused.
 Observer = Callable[[Shelf, Region, Integers, bool], None]
@@ -102,6 +103,26 @@ class Store:
         if all(end - start < size_bytes for start, end in region.allocator.extents()):
             self.evict(rows[(ends > gap_end - size_bytes) & (starts < gap_end)])
         return self.reserve(shelf, 1, region)
+
+    def set_quota(self, tenant: str, limit_bytes: int | None) -> None:
+        """Evicts the tenant's unclaimed pages that are over the limit. None lifts it."""
+        table = self.table
+        if earlier := self.quotas.pop(tenant, None):
+            table.quota[table.quota == earlier.number] = 0
+        if limit_bytes is None:
+            return
+        taken = {each.number for each in self.quotas.values()}
+        if len(taken) >= MAX_QUOTAS:
+            raise ValueError(f"a node may have {MAX_QUOTAS} quotas")
+        number = next(number for number in count(1) if number not in taken)
+        quota = self.quotas[tenant] = Quota(table, number, limit_bytes)
+        for region, region_rows in self._by_region(np.flatnonzero(table.state)):
+            for shelf, rows in self.by_shelf(region_rows):
+                if self._quota(shelf, region) is quota:
+                    table.quota[rows] = number
+                    quota.used_bytes += len(rows) * shelf.page_bytes
+        while self._evict(quota.order, quota.used_bytes - limit_bytes, 0):
+            pass
 
     def is_within_quota(self, shelf: Shelf) -> bool:
         return not (quota := self._quota(shelf, self.host)) or quota.used_bytes <= quota.limit_bytes

@@ -38,6 +38,7 @@ _SPARE_DELAY_S = 1.0
 # Its pulls fit in a short one.
 _SEGMENT_VARIABLES = ("UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE")
 _LONG_SEGMENT, _SHORT_SEGMENT = "1M", "256K"
+NO_NETWORK_FIX = "Correct or unset UCX_NET_DEVICES and UCX_TLS. `ip link` and `ibv_devices` list the devices."
 
 
 def is_rdma(transport: str) -> bool:
@@ -114,6 +115,16 @@ class Transport:
         """The RDMA ports that UCX may use, or without any, its TCP interfaces."""
         resources = self._rdma_resources or filter(is_tcp, self.resources)
         return sorted({each.partition("/")[2] for each in resources})
+
+    @property
+    def network_failure(self) -> str:
+        """Empty if UCX can reach other machines. Without a network it still starts."""
+        if self.nics:
+            return ""
+        given = [
+            f"{name}={os.environ[name]}" for name in ("UCX_NET_DEVICES", "UCX_TLS") if name in os.environ
+        ]
+        return "UCX has no network transport" + (f" with {' and '.join(given)}" if given else "")
 
     @property
     def sender(self) -> Worker:

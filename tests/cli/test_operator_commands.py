@@ -13,10 +13,12 @@ from click.testing import CliRunner
 
 from kvrouterd.cli import machine
 from kvrouterd.cli.cluster import free_address
-from kvrouterd.cli.fleet import conclude
+from kvrouterd.cli.fleet import plain
 from kvrouterd.cli.main import cli
+from kvrouterd.cli.problems import conclude
 from kvrouterd.errors import StartupError
 from kvrouterd.transport.interface import TransportError
+from kvrouterd_client._protocol.generated.status_pb2 import GetStatusResponse
 from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 from tests.support import (
     MIB,
@@ -181,12 +183,21 @@ def test_an_inventory_that_does_not_arrive_shows_in_status_and_metrics(cluster):
     assert lag_s() > 0.2
 
 
+def namespace(model, clients, kv_format=""):
+    identity = {"model": model, "kv_format": kv_format}
+    return plain(GetStatusResponse.Namespace(identity=identity, pages=1, clients=clients))
+
+
 @pytest.mark.parametrize(
     ("state", "kind"),
     [
         ({}, None),
-        ({"lookup_pages": {"missing": 9}}, "no_hits"),
-        ({"load_pages": {"none": 9}, "pools": []}, "nothing_stored"),
+        ({"recent_engine_pages": {"missing": 9, "requests": 1}}, None),
+        ({"recent_engine_pages": {"missing": 90, "requests": 20}}, "no_hits"),
+        ({"recent_engine_pages": {"missing": 90, "requests": 20, "found": 5}}, None),
+        ({"recent_engine_pages": {"missing": 90, "requests": 20}, "pools": []}, "nothing_stored"),
+        ({"recent_engine_pages": {"failed": 1, "delivered": 99}}, None),
+        ({"clients": 0}, "no_engine"),
         ({"stores": {"full": 2, "ok": 1}}, "pool_full"),
         ({"checksum_failures": 1}, "corruption"),
         ({"client_kernels": [{"process_id": 7, "kernels": ["avx2", "torch"]}]}, "slow_kernel"),
@@ -194,22 +205,15 @@ def test_an_inventory_that_does_not_arrive_shows_in_status_and_metrics(cluster):
         ({"host_pool_numa_nodes": [0, 1]}, "far_pool"),
         ({"host_pool_numa_nodes": [], "devices": []}, None),
         ({"load_pages": {"none": 5}, "link_failures": ["peer b:1: no progress"]}, "link_failed"),
-        (
-            {
-                "namespaces": [
-                    {"identity": {"model": f"m@{each}", "page_tokens": "16"}, "pages": 1} for each in "12"
-                ]
-            },
-            "cannot_share",
-        ),
+        ({"namespaces": [namespace("m@1", [0]), namespace("m@2", [1])]}, "cannot_share"),
+        ({"namespaces": [namespace("m@1", []), namespace("m@2", [1])]}, None),
+        ({"namespaces": [namespace("m@1", [0], "a"), namespace("m@1", [1], "b")]}, "cannot_share"),
+        ({"namespaces": [namespace("m@1", [0, 1], "stage=0"), namespace("m@1", [0, 2], "stage=1")]}, None),
+        ({"namespaces": [namespace("m@1", []), namespace("m@2", [])], "engine_pages": {}}, "cannot_share"),
     ],
 )
 def test_what_status_concludes(state, kind):
-    node = {"address": "a:1", "error": "", "version": "1", "clients": 1, "checksum_failures": 0}
-    node |= {
-        name: {}
-        for name in ("lookup_pages", "load_pages", "transfer_bytes", "stores", "namespaces", "routers")
-    }
+    node = plain(GetStatusResponse(address="a:1", clients=1, engine_pages={"delivered": 0})) | {"error": ""}
     node |= {
         "pools": [{"pages": 1}],
         "rdma_ports": 0,

@@ -3,14 +3,19 @@ rule_files: [../../deploy/helm/kvrouterd/monitoring/alerts.yaml]
 tests:
   - interval: 1m
     input_series:
-      - {series: 'kvrouterd_lookup_pages_total{job="bad", outcome="found"}', values: 0+600x120 72000+30x60}
-      - {series: 'kvrouterd_lookup_pages_total{job="bad", outcome="missing"}', values: 0+400x120 48000+970x60}
-      - {series: 'kvrouterd_lookup_pages_total{job="never", outcome="found"}', values: 0x180}
-      - {series: 'kvrouterd_lookup_pages_total{job="never", outcome="missing"}', values: 0+1000x180}
-      - {series: 'kvrouterd_lookup_pages_total{job="good", outcome="found"}', values: 0+600x120 72000+400x60}
-      - {series: 'kvrouterd_lookup_pages_total{job="good", outcome="missing"}', values: 0+400x120 48000+600x60}
-      - {series: 'kvrouterd_lookup_pages_total{job="idle", outcome="found"}', values: 0+600x120 72000x60}
-      - {series: 'kvrouterd_lookup_pages_total{job="idle", outcome="missing"}', values: 0+400x120 48000+1x60}
+      - {series: 'kvrouterd_engine_pages_total{job="bad", outcome="delivered"}', values: 0+600x120 72000+30x60}
+      - {series: 'kvrouterd_engine_pages_total{job="bad", outcome="missing"}', values: 0+400x120 48000+970x60}
+      - {series: 'kvrouterd_engine_pages_total{job="never", outcome="delivered"}', values: 0x180}
+      - {series: 'kvrouterd_engine_pages_total{job="never", outcome="missing"}', values: 0+1000x180}
+      - {series: 'kvrouterd_engine_pages_total{job="good", outcome="delivered"}', values: 0+600x120 72000+400x60}
+      - {series: 'kvrouterd_engine_pages_total{job="good", outcome="missing"}', values: 0+400x120 48000+600x60}
+      - {series: 'kvrouterd_engine_pages_total{job="idle", outcome="delivered"}', values: 0+600x120 72000x60}
+      - {series: 'kvrouterd_engine_pages_total{job="idle", outcome="missing"}', values: 0+400x120 48000+1x60}
+      - {series: 'kvrouterd_engine_pages_total{job="own cache", outcome="delivered"}', values: 0x180}
+      - {series: 'kvrouterd_engine_pages_total{job="own cache", outcome="missing"}', values: 0+400x180}
+      - {series: 'kvrouterd_lookup_pages_total{job="own cache", outcome="found"}', values: 0+600x180}
+      # Its lookups find as much as ever.
+      - {series: 'kvrouterd_lookup_pages_total{job="bad", outcome="found"}', values: 0+600x180}
     promql_expr_test:
       - expr: &firing count by (alertname, job, instance) (ALERTS{alertstate="firing"})
         eval_time: 110m
@@ -26,6 +31,12 @@ tests:
       - {series: 'kvrouterd_inventory_lag_seconds{instance="good"}', values: 0x18 45 45}
       - {series: 'kvrouterd_checksum_failures_total{instance="bad"}', values: 0x15 1x4}
       - {series: 'kvrouterd_checksum_failures_total{instance="good"}', values: 3x20}
+      - {series: 'kvrouterd_engine_pages_total{instance="bad", outcome="failed"}', values: 0+10x20}
+      - {series: 'kvrouterd_engine_pages_total{instance="bad", outcome="delivered"}', values: 0+10x20}
+      - {series: 'kvrouterd_engine_pages_total{instance="good", outcome="failed"}', values: 0+1x20}
+      - {series: 'kvrouterd_engine_pages_total{instance="good", outcome="delivered"}', values: 0+99x20}
+      - {series: 'kvrouterd_disk_degraded{instance="bad"}', values: 1x20}
+      - {series: 'kvrouterd_disk_degraded{instance="good"}', values: 0x15 1 0x3}
       - {series: 'kvrouterd_rdma_ports{instance="bad"}', values: 1x20}
       - {series: 'kvrouterd_peer_transports{instance="bad", transport="tcp/eth0"}', values: 1x20}
       - {series: 'kvrouterd_rdma_ports{instance="good"}', values: 1x20}
@@ -46,6 +57,8 @@ tests:
         exp_samples:
           - {labels: '{alertname="KvrouterdInventoryStale", instance="bad"}', value: 1}
           - {labels: '{alertname="KvrouterdChecksumFailures", instance="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdLoadsFailing", instance="bad"}', value: 1}
+          - {labels: '{alertname="KvrouterdDiskDegraded", instance="bad"}', value: 1}
           - {labels: '{alertname="KvrouterdTcpFallback", instance="bad"}', value: 1}
           - {labels: '{alertname="KvrouterdPoolExhausted", instance="bad"}', value: 1}
           - {labels: '{alertname="KvrouterdPeerFailures", instance="bad"}', value: 1}

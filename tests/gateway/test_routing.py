@@ -21,7 +21,7 @@ from tests.gateway.calls import (
     wait_for_probes,
 )
 from tests.gateway.simulated import MODEL, byte_tokens, vllm_hashes
-from tests.support import MIB, eventually, frozen, kill
+from tests.support import MIB, command, eventually, frozen, kill
 
 
 def wait_until_known(gateway, place, *turns, **fields):
@@ -227,3 +227,17 @@ def test_a_session_stays_with_its_engine_without_a_router(cluster, simulate):
     assert len({each["engine"] for each in routes}) == 1
     assert [each["reason"] for each in routes] == ["load"] + ["session"] * 3
     assert chat(gateway, text()).route["engine"] != routes[0]["engine"]
+
+
+def test_a_drained_nodes_engine_gets_requests_only_if_no_other_can(cluster, simulate):
+    engines = [simulate(), simulate()]
+    gateway, _, nodes = start_fleet(cluster, engines)
+    prompt = text()
+    home = chat(gateway, prompt).route["engine"]
+    drained = next(node for node, engine in zip(nodes, engines, strict=True) if engine.address in home)
+    command("drain", "--node", drained.address)
+    eventually(lambda: chat(gateway, prompt).route["engine"] != home)
+    assert all(chat(gateway, text()).route["engine"] != home for _ in range(4))
+    assert "engine_down" not in problems(gateway)
+    next(engine for engine in engines if engine.address not in home).stop()
+    eventually(lambda: chat(gateway, text()).route.get("engine") == home)

@@ -71,7 +71,7 @@ def test_a_changed_size_or_format_is_named(cluster, connect):
     restart(node, "--host-pool", "4MiB")
     assert pool_pages(node, "host") == 8
     restart(node)
-    assert "starts empty" in node.log and pool_pages(node, "host") == 0
+    assert "keeps 8 of its 8 pages" in node.log and pool_pages(node, "host") == 8
 
     Engine(connect(node), 8).publish(8)
     restart(node, "--start-empty", "--release-on-stop")

@@ -21,11 +21,13 @@ from kvrouterd.serving.streams import STREAM_ERRORS, StreamError, describe, open
 from kvrouterd_client._protocol.generated import (
     common_pb2,
     control_pb2,
-    control_pb2_grpc,
     engine_pb2,
     router_pb2,
     router_pb2_grpc,
 )
+from kvrouterd_client._protocol.generated.control_pb2_grpc import ControlServiceStub
+from kvrouterd_client._protocol.generated.status_pb2 import GetStatusRequest, GetStatusResponse
+from kvrouterd_client._protocol.generated.status_pb2_grpc import StatusServiceStub
 from kvrouterd_client._protocol.identity import any_of
 from kvrouterd_client._protocol.wire import Flags, join_hashes
 
@@ -49,6 +51,13 @@ def outcome_of(done: Flags, failure: engine_pb2.End | None) -> control_pb2.Outco
         status=common_pb2.STATUS_MISS, detail=f"no node holds page {done.argmin()}"
     )
     return control_pb2.Outcome(status=failure.status, pages=int(done.sum()), detail=failure.detail)
+
+
+def _explain_unreached(outcome: control_pb2.Outcome) -> None:
+    if outcome.unreached:
+        outcome.unreached.sort()
+        outcome.status = common_pb2.STATUS_UNAVAILABLE
+        outcome.detail = f"no answer from {', '.join(outcome.unreached)}"
 
 
 class Fleet:
@@ -96,21 +105,28 @@ class Fleet:
             outcome.detail = f"only this node was cleared: {error}"
             return
         request.this_node_only = True
-        turns = asyncio.Semaphore(_CONCURRENT_CALLS)
-
-        async def pass_on(peer: str) -> None:
-            async with turns:
-                answer = await self._call(peer, "Clear", request, seconds_until(deadline_s))
+        for peer, answer in (
+            await self._call_all(peers, "Clear", request, seconds_until(deadline_s))
+        ).items():
             if answer and answer.outcome.status == common_pb2.STATUS_OK:
                 outcome.pages += answer.outcome.pages
             else:
                 outcome.unreached.append(peer)
+        _explain_unreached(outcome)
 
-        await asyncio.gather(*map(pass_on, peers))
-        if outcome.unreached:
-            outcome.unreached.sort()
+    async def statuses(self, outcome: control_pb2.Outcome, deadline_s: float) -> list[GetStatusResponse]:
+        """Those of the other nodes. `outcome` is told of any that could not be asked."""
+        try:
+            peers = await self._peers(deadline_s)
+        except StreamError as error:
             outcome.status = common_pb2.STATUS_UNAVAILABLE
-            outcome.detail = f"no answer from {', '.join(outcome.unreached)}"
+            outcome.detail = f"only this node was asked: {error}"
+            return []
+        wait_s = min(_ANSWER_S, seconds_until(deadline_s))
+        answers = await self._call_all(peers, "GetStatus", GetStatusRequest(), wait_s, StatusServiceStub)
+        outcome.unreached.extend(peer for peer, answer in answers.items() if not answer)
+        _explain_unreached(outcome)
+        return list(filter(None, answers.values()))
 
     async def replicate(
         self, shelves: list[Shelf], hashes: list[bytes], nodes: int, deadline_s: float
@@ -183,7 +199,7 @@ class Fleet:
                 if not seconds_until(deadline_s)
                 else (common_pb2.STATUS_FULL, "the peers have no room")
                 if peers
-                else (common_pb2.STATUS_UNAVAILABLE, "no other node answers")
+                else (common_pb2.STATUS_UNAVAILABLE, "no other node answers, or all are drained")
             )
             outcome.detail += f", so {chosen - outcome.pages} of {chosen} pages were not handed over"
         return outcome
@@ -239,11 +255,22 @@ class Fleet:
                 cause = f"router {router}: {describe(error)}"
         raise StreamError(cause)
 
-    async def _call(self, peer: str, method: str, request: Any, wait_s: float) -> Any:
+    async def _call_all(
+        self, peers: list[str], method: str, request: Any, wait_s: float, stub: Any = ControlServiceStub
+    ) -> dict[str, Any]:
+        deadline_s, turns = time.monotonic() + wait_s, asyncio.Semaphore(_CONCURRENT_CALLS)
+
+        async def call(peer: str) -> Any:
+            async with turns:
+                return await self._call(peer, method, request, seconds_until(deadline_s), stub)
+
+        return dict(zip(peers, await asyncio.gather(*map(call, peers)), strict=True))
+
+    async def _call(
+        self, peer: str, method: str, request: Any, wait_s: float, stub: Any = ControlServiceStub
+    ) -> Any:
         try:
             async with asyncio.timeout(wait_s), open_channel(Address.parse(peer)) as channel:
-                return await getattr(control_pb2_grpc.ControlServiceStub(channel), method)(
-                    request, timeout=wait_s
-                )
+                return await getattr(stub(channel), method)(request, timeout=wait_s)
         except _FAILURES:
             return None

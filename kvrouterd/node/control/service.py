@@ -9,13 +9,15 @@ import grpc
 import numpy as np
 
 from kvrouterd.node.control.fleet import Fleet, outcome_of, seconds_until
+from kvrouterd.node.control.steering import Steering
 from kvrouterd.node.load.driver import Load, Loads, Receiver
 from kvrouterd.node.memory import ABSENT, Shelf
-from kvrouterd.node.memory.memory import Memory
+from kvrouterd.node.memory.memory import DRAINED, Memory
 from kvrouterd.node.memory.pins import MAX_SHARE
 from kvrouterd.node.routing.locator import Locator
 from kvrouterd.serving.streams import StreamError
 from kvrouterd_client._protocol.generated import common_pb2, control_pb2, engine_pb2, router_pb2
+from kvrouterd_client._protocol.generated.status_pb2 import GetStatusResponse
 from kvrouterd_client._protocol.identity import ShelfSpec, any_of
 from kvrouterd_client._protocol.wire import (
     MAX_PIN_S,
@@ -31,23 +33,32 @@ _MAX_SHELVES = 4096
 _CLEAR_PAGES = 8192
 
 
-class ControlService:
+class ControlService(Steering):
     """The gRPC service for operators."""
 
-    def __init__(self, memory: Memory, loads: Loads, locator: Locator, fleet: Fleet) -> None:
-        self._memory = memory
+    def __init__(
+        self,
+        memory: Memory,
+        loads: Loads,
+        locator: Locator,
+        fleet: Fleet,
+        namespaces: Callable[[], list[GetStatusResponse.Namespace]],
+        tell_routers: Callable[[], None],
+    ) -> None:
+        super().__init__(memory, fleet, namespaces, tell_routers)
         self._loads = loads
         self._locator = locator
-        self._fleet = fleet
         self._calls = 0
 
     async def Prefetch(
         self, request: control_pb2.PrefetchRequest, context: Any
     ) -> control_pb2.PrefetchResponse:
+        await self._refuse_if_drained(context)
         outcome = await self._run(context, lambda deadline_s: self._prefetch(request.pages, None, deadline_s))
         return control_pb2.PrefetchResponse(outcome=outcome)
 
     async def Pin(self, request: control_pb2.PinRequest, context: Any) -> control_pb2.PinResponse:
+        await self._refuse_if_drained(context)
         ttl_s = request.ttl_ms / 1000
         outcome = await self._run(
             context, lambda deadline_s: self._prefetch(request.pages, ttl_s, deadline_s)
@@ -101,6 +112,11 @@ class ControlService:
 
         outcome = await self._run(context, find)
         return control_pb2.FindPagesResponse(outcome=outcome, holders=holders)
+
+    async def _refuse_if_drained(self, context: Any) -> None:
+        """As an error, so that a peer which is handing pages over turns to another node."""
+        if self._memory.is_drained:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, DRAINED)
 
     async def _run(
         self, context: Any, work: Callable[[float], Awaitable[control_pb2.Outcome]]

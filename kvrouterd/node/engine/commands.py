@@ -14,10 +14,11 @@ from kvrouterd.node.engine import streaming
 from kvrouterd.node.engine.admission import Admission
 from kvrouterd.node.engine.handoff import Handoffs
 from kvrouterd.node.engine.lookup import Lookups
+from kvrouterd.node.hits import CountedLoad
 from kvrouterd.node.load.driver import Load, Loads, Receiver
 from kvrouterd.node.memory import ABSENT, Shelf
 from kvrouterd.node.memory.allocations import Allocation, Allocations
-from kvrouterd.node.memory.memory import Memory
+from kvrouterd.node.memory.memory import DRAINED, Memory
 from kvrouterd.node.memory.pending_store import PendingStore
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.routing.journal import Journals
@@ -75,6 +76,7 @@ class Commands:
         self._allocations: dict[int, Allocation] = {}
         self._admission = Admission(self._memory, self._shelf, self._start, self._refuse)
         self._retry_turn = asyncio.Lock()
+        self._counted_loads: dict[int, CountedLoad] = {}
         self._journals.connectors.add(self)
         self._metrics.client_kernels.report(self, engine_pb2.Kernels())
         self._in_progress: tuple[Collection[int], ...] = (
@@ -85,6 +87,10 @@ class Commands:
     @property
     def owes_answers(self) -> bool:
         return bool(self.loads or self._waits or self._admission.waiting)
+
+    @property
+    def specs(self) -> list[ShelfSpec]:
+        return [shelf.spec for shelf in self._shelves.values() if not isinstance(shelf, str)]
 
     def close(self) -> None:
         self._host.advance_generation(self._generation_index)
@@ -103,7 +109,10 @@ class Commands:
 
     def close_load(self, operation: int, status: int, has_lapsed: bool = False) -> None:
         self._lapses.pop(operation).cancel()
-        self.loads.pop(operation).close(status, has_lapsed)
+        load = self.loads.pop(operation)
+        load.close(status, has_lapsed)
+        if counted := self._counted_loads.pop(operation, None):
+            self._count_hits(counted, load, status, has_lapsed)
         self._admission.end(operation)
 
     def handle(self, command: engine_pb2.Command) -> None:
@@ -128,6 +137,7 @@ class Commands:
                 self._journals.set_load(self, command.busy_requests)
             case "engine":
                 self._journals.connectors.report(self, command.engine)
+                self._memory.pools.notes.add_names(command.engine.model, command.engine.served_names)
             case "kernels":
                 self._metrics.client_kernels.report(self, command.kernels)
             case "stream_pages":
@@ -147,6 +157,14 @@ class Commands:
                     self._admission.submit(command)
             case _:
                 raise ValueError(f"unexpected command: {kind}")
+
+    def _count_hits(self, counted: CountedLoad, load: Load, status: int, has_lapsed: bool) -> None:
+        pages = 0 if has_lapsed else min(load.delivered_pages, load.first_corrupt_page)
+        short_pages = 0 if status == common_pb2.STATUS_CANCELLED else len(load.hashes) - pages
+        # A claim's pages count when they are loaded.
+        asked_pages = short_pages if load.is_claim else short_pages + pages
+        has_failed = status not in (common_pb2.STATUS_OK, common_pb2.STATUS_MISS, common_pb2.STATUS_CANCELLED)
+        self._metrics.hits.end_load(counted, asked_pages, short_pages, has_failed)
 
     def _is_in_progress(self, operation: int) -> bool:
         return any(map(contains, self._in_progress, repeat(operation)))
@@ -181,6 +199,10 @@ class Commands:
         _timeout_s(request.hold.ttl_ms)
         region = memory.region(request.pool)
         slots = self._slot_rows(request.slots, shelf)
+        # A handoff belongs to a request that is under way, and ends with it.
+        if memory.is_drained and not request.HasField("hold"):
+            self._refuse(command, common_pb2.STATUS_UNAVAILABLE, DRAINED)
+            return
 
         def begin(kept_up: bool = True) -> None:
             store = self._stores[operation] = PendingStore(
@@ -312,6 +334,8 @@ class Commands:
         piece_bytes = streaming.PIECE_BYTES if self.is_streamed else None
         load = Load(self._all_loads, shelf, request, Receiver(emit, piece_bytes, self.is_streamed), slots)
         self.loads[operation] = load
+        if counted := self._metrics.hits.start_load(shelf.spec, load.hashes, self, bool(request.avoid)):
+            self._counted_loads[operation] = counted
         self._lapses[operation] = asyncio.get_running_loop().call_later(lapse_s, self._lapse, operation)
         load.start()
 

@@ -44,8 +44,11 @@ class Lookups:
             if not retry_turn or status == common_pb2.STATUS_OK or waited_s + 2 * _MAX_RETRY_S > timeout_s:
                 self._metrics.finished("lookup", status, waited_s)
                 if not retry_turn:
-                    self._metrics.lookup_pages["found"] += found
-                    self._metrics.lookup_pages["missing"] += len(hashes) - found
+                    self._metrics.lookup_pages["found"] += found.count(1)
+                    self._metrics.lookup_pages["missing"] += found.count(0)
+                    # Only the tail counts, since a windowed group has no use for its leading pages.
+                    missing_pages = len(found) - len(found.rstrip(b"\0"))
+                    self._metrics.hits.looked_up(next(iter(first_pages)).spec, hashes, missing_pages)
                 return answer
             await asyncio.sleep(min(max(waited_s / 10, _MIN_RETRY_S), _MAX_RETRY_S))
             async with retry_turn:
@@ -57,8 +60,8 @@ class Lookups:
         hashes: list[bytes],
         timeout_s: float,
         hint_json: str,
-    ) -> tuple[engine_pb2.Coverage, int, int]:
-        """Also returns the status, and how many of the pages have a shard anywhere."""
+    ) -> tuple[engine_pb2.Coverage, int, bytes]:
+        """Also returns the status, and for each page a 1 if it has a shard anywhere."""
         spec = next(iter(first_pages)).spec
         answer = engine_pb2.Coverage()
         present: dict[Shard, Flags] = {}
@@ -93,4 +96,4 @@ class Lookups:
             entry = answer.shards.add()
             shard.fill(entry.shard)
             entry.present = flags.tobytes()
-        return answer, status, any_of(present.values(), len(hashes)).tobytes().count(1)
+        return answer, status, any_of(present.values(), len(hashes)).tobytes()

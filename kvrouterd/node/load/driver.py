@@ -97,7 +97,9 @@ class Load:
         passes = shelf.bands if request.layerwise else 1
         terms = Terms(len(hashes), passes, request.timeout_ms / 1000, self.is_claim, receiver.confirms)
         self._machine = loads.machine_type(terms, self._started_s)
-        keep = False if slots is not None else request.keep if request.HasField("keep") else None
+        keep = request.keep if request.HasField("keep") else None
+        if slots is not None or memory.is_drained:
+            keep = False
         self._cache = LoadCache(
             memory,
             loads.transient,
@@ -118,7 +120,9 @@ class Load:
         # Delivered pieces that are not yet in the cache's accounts, and not yet in the metrics.
         self._unnoted: list[ClaimedPiece] = []
         self._uncounted: deque[ClaimedPiece] = deque()
-        self._counted_pages = 0
+        # Those that the receiver has been handed, in every band.
+        self.delivered_pages = 0
+        self.first_corrupt_page = len(hashes)
         self._is_running = self._is_woken = False
         self._locating: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -137,6 +141,7 @@ class Load:
         self._handle(m.Released())
 
     def report_corrupt(self, page: int) -> None:
+        self.first_corrupt_page = min(page, self.first_corrupt_page)
         for piece in self._machine.lent:
             for batch, taken, pages in cast(ClaimedPiece, piece).parts():
                 for index in np.flatnonzero(pages == page).tolist():
@@ -152,7 +157,7 @@ class Load:
         self._set_timer(math.inf)
         self._cache.close()
         metrics = self._loads.metrics
-        metrics.load_pages["none"] += len(self.hashes) - self._counted_pages
+        metrics.load_pages["none"] += len(self.hashes) - self.delivered_pages
         metrics.finished("load", status, time.monotonic() - self._measured_from_s)
 
     def wake(self) -> None:
@@ -331,7 +336,7 @@ class Load:
             metrics.transfer_bytes[f"{source}_deliver"] += pages * piece.shelf.page_bytes
             if piece.band == self._machine.terms.passes - 1:
                 metrics.load_pages[source] += pages
-                self._counted_pages += pages
+                self.delivered_pages += pages
 
     async def _locate(self) -> None:
         hint_json = self._hint_json

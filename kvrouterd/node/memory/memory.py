@@ -22,6 +22,7 @@ from kvrouterd_client._protocol.rows import STEP_BYTES, intact, steps
 from kvrouterd_client._protocol.wire import POOL_SHIFT, Digests, Flags, Integers, leading_true
 
 _MAX_WINDOW_BYTES = 96 << 20
+DRAINED = "the node is drained, and takes no pages until `kvrouterd resume`"
 
 # Told of pages that a tier has gained (True) or lost (False).
 Announce = Callable[[ShelfSpec, common_pb2.Tier, Sequence[bytes], bool], None]
@@ -49,6 +50,8 @@ class Memory:
         # Copies between pools that are under way.
         self.staging_bytes = 0
         self.open_loads = 0
+        # An operator is about to stop the node, so it keeps no new pages.
+        self.is_drained = False
         # Free space that those loads have yet to take, for pages that they will keep.
         self.promised_bytes = 0
         # These need nothing but the store.
@@ -141,6 +144,13 @@ class Memory:
         """Hides pages, and ends their pins: once a page is hidden, nobody could name it to unpin it."""
         self.pins.remove(rows)
         self.store.drop(rows)
+
+    def set_quota(self, tenant: str, limit_bytes: int | None) -> int:
+        """Returns how many pages that evicted."""
+        before = sum(region.evicted_pages for region in self.store.regions)
+        self.store.set_quota(tenant, limit_bytes)
+        self.space_queue.wake()
+        return sum(region.evicted_pages for region in self.store.regions) - before
 
     def drop_if_corrupt(self, shelf: Shelf, hashes: Sequence[bytes]) -> int:
         """Checks this node's copies of pages. Returns how many were dropped.

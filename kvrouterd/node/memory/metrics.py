@@ -53,6 +53,7 @@ class MemoryCollector(Collector):
         yield GaugeMetricFamily(
             "kvrouterd_pinned_pages", "Pages that an operator has pinned.", len(memory.pins)
         )
+        yield GaugeMetricFamily("kvrouterd_drained", "1 while the node is drained.", memory.is_drained)
         disk = memory.pools.disk
         yield CounterMetricFamily(
             "kvrouterd_disk_errors", "Failed reads and writes of the disk pool.", disk.errors if disk else 0

@@ -11,11 +11,12 @@ from kvrouterd.node.memory.allocations import Allocations, filler, until_unlocke
 from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.pools.ledger import Ledger
+from kvrouterd.pools.notes import NotedPin
 from kvrouterd.serving.daemon import spawn
 from kvrouterd.store.budgets import Region
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd_client._protocol.pool_file import ALLOCATION_LOCKS, WRITE_LOCKS
-from kvrouterd_client._protocol.wire import Integers
+from kvrouterd_client._protocol.wire import MAX_PIN_S, Integers
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def recover(memory: Memory, metrics: NodeMetrics, allocations: Allocations, clie
         _keep_clear(memory, start, end)
     while unchecked and (time.monotonic() - started_s < _CHECK_S or not clients_verify):
         dropped += _check(memory, metrics, unchecked.pop())
+    _restore_pins(memory)
     if unchecked:
         spawn(_check_later(memory, metrics, unchecked))
     if (pages := sum(region.kept_pages for region in store.regions)) or dropped:
@@ -77,6 +79,46 @@ def _restore(
         store.release(rows)
         step = min(_CHECK_PAGES, max(1, _CHECK_BYTES // shelf.page_bytes))
         yield from ((shelf, hashes[first : first + step]) for first in range(0, len(hashes), step))
+
+
+def save_ranks(memory: Memory) -> None:
+    """At a stop, so that the next run knows which pages are the most valuable."""
+    memory.pools.ledgers[0].save_ranks(memory.store.table)
+
+
+def _restore_pins(memory: Memory) -> None:
+    """Pins the last run's pages again, and from now on notes each change for the next run."""
+    notes, pins = memory.pools.notes, memory.pins
+    lost_pages = 0
+    for shelf_id, hashes, expires_unix_s in notes.pins:
+        if (ttl_s := min(expires_unix_s - time.time(), MAX_PIN_S)) <= 0:
+            continue
+        lost_pages += len(hashes)
+        if shelf := memory.shelves.by_id.get(shelf_id):
+            rows = shelf.find(list(dict.fromkeys(hashes)))
+            rows = rows[rows != ABSENT]
+            lost_pages -= pins.add(rows[~memory.on_disk(rows)], ttl_s, memory.spare_pages(shelf))
+    if lost_pages:
+        log.warning("%d pinned pages of the last run are gone or no longer fit: pin them again", lost_pages)
+    is_due = False
+
+    def note() -> None:
+        nonlocal is_due
+        is_due = False
+        notes.set_pins(
+            NotedPin(each.shelf.spec.id, pins.hashes(each), each.expires_unix_s) for each in pins.listed()
+        )
+
+    def note_soon() -> None:
+        """Once for all the changes of one turn of the event loop."""
+        nonlocal is_due
+        if not is_due:
+            is_due = True
+            asyncio.get_running_loop().call_soon(note)
+
+    pins.on_change = note_soon
+    if notes.pins:
+        note()
 
 
 def _keep_clear(memory: Memory, start: int, end: int) -> None:

@@ -72,8 +72,15 @@ class Transports:
     @property
     def nics(self) -> list[str]:
         """Those of UCX, if it runs. The kernel picks a TCP link's by its routes."""
-        is_running = self._ucx and self._ucx.done() and not self._ucx.exception()
-        return self._ucx.result().nics if self._ucx and is_running else []
+        return self._running_ucx.nics if self._running_ucx else []
+
+    @property
+    def network_failure(self) -> str:
+        return self._running_ucx.network_failure if self._running_ucx else ""
+
+    @property
+    def _running_ucx(self) -> Transport | None:
+        return self._ucx.result() if self._ucx and self._ucx.done() and not self._ucx.exception() else None
 
     async def ucx(self) -> Transport:
         """Raises StartupError if it cannot start, now and from then on."""

@@ -139,7 +139,7 @@ class Inventory:
             report = journal.take()
             report.sequence = sequence
             report.load = self._journals.load
-            report.engines_are_down = (
+            report.engines_are_down = self._memory.is_drained or (
                 bool(self._identity.engine_url) and self._journals.connectors.have_all_gone
             )
             report.more_snapshot = more_snapshot

@@ -60,7 +60,7 @@ class Journals:
         self._open: list[Journal] = []
         self._load_by_client: dict[object, float] = {}
         self.connectors = Connectors(self._load_by_client)
-        self.connectors.watchers.append(self._wake)
+        self.connectors.watchers.append(self.wake)
 
     @property
     def load(self) -> float:
@@ -68,7 +68,7 @@ class Journals:
 
     def set_load(self, client: object, requests: float) -> None:
         if self._load_by_client.pop(client, 0) != requests:
-            self._wake()
+            self.wake()
         if requests:
             self._load_by_client[client] = requests
 
@@ -84,6 +84,7 @@ class Journals:
         finally:
             self._open.remove(journal)
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
+        """Has each stream report now, also if no page has changed."""
         for journal in self._open:
             journal.changed.set()

@@ -145,3 +145,77 @@ class ListShelvesResponse(_message.Message):
     shelves: _containers.RepeatedCompositeFieldContainer[_engine_pb2.Register]
     address: str
     def __init__(self, shelves: _Optional[_Iterable[_Union[_engine_pb2.Register, _Mapping]]] = ..., address: _Optional[str] = ...) -> None: ...
+
+class ListModelsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListModelsResponse(_message.Message):
+    __slots__ = ("models", "outcome")
+    class Model(_message.Message):
+        __slots__ = ("model", "tenant", "served_names")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        TENANT_FIELD_NUMBER: _ClassVar[int]
+        SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        tenant: str
+        served_names: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedCompositeFieldContainer[ListModelsResponse.Model]
+    outcome: Outcome
+    def __init__(self, models: _Optional[_Iterable[_Union[ListModelsResponse.Model, _Mapping]]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class ListPinsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListPinsResponse(_message.Message):
+    __slots__ = ("pins",)
+    class Pin(_message.Message):
+        __slots__ = ("model", "tenant", "pages", "size_bytes", "expires_in_ms", "hashes")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        TENANT_FIELD_NUMBER: _ClassVar[int]
+        PAGES_FIELD_NUMBER: _ClassVar[int]
+        SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        EXPIRES_IN_MS_FIELD_NUMBER: _ClassVar[int]
+        HASHES_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        tenant: str
+        pages: int
+        size_bytes: int
+        expires_in_ms: int
+        hashes: _containers.RepeatedCompositeFieldContainer[_common_pb2.PageHashes]
+        def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., pages: _Optional[int] = ..., size_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., hashes: _Optional[_Iterable[_Union[_common_pb2.PageHashes, _Mapping]]] = ...) -> None: ...
+    PINS_FIELD_NUMBER: _ClassVar[int]
+    pins: _containers.RepeatedCompositeFieldContainer[ListPinsResponse.Pin]
+    def __init__(self, pins: _Optional[_Iterable[_Union[ListPinsResponse.Pin, _Mapping]]] = ...) -> None: ...
+
+class SetQuotaRequest(_message.Message):
+    __slots__ = ("tenant", "limit_bytes")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    limit_bytes: int
+    def __init__(self, tenant: _Optional[str] = ..., limit_bytes: _Optional[int] = ...) -> None: ...
+
+class SetQuotaResponse(_message.Message):
+    __slots__ = ("used_bytes", "evicted_pages")
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    used_bytes: int
+    evicted_pages: int
+    def __init__(self, used_bytes: _Optional[int] = ..., evicted_pages: _Optional[int] = ...) -> None: ...
+
+class SetDrainedRequest(_message.Message):
+    __slots__ = ("drained",)
+    DRAINED_FIELD_NUMBER: _ClassVar[int]
+    drained: bool
+    def __init__(self, drained: bool = ...) -> None: ...
+
+class SetDrainedResponse(_message.Message):
+    __slots__ = ("was_drained",)
+    WAS_DRAINED_FIELD_NUMBER: _ClassVar[int]
+    was_drained: bool
+    def __init__(self, was_drained: bool = ...) -> None: ...

@@ -75,6 +75,26 @@ class ControlServiceStub(object):
                 request_serializer=kvrouterd_dot_v1_dot_control__pb2.FindPagesRequest.SerializeToString,
                 response_deserializer=kvrouterd_dot_v1_dot_control__pb2.FindPagesResponse.FromString,
                 _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/kvrouterd.v1.ControlService/ListModels',
+                request_serializer=kvrouterd_dot_v1_dot_control__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_control__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.ListPins = channel.unary_unary(
+                '/kvrouterd.v1.ControlService/ListPins',
+                request_serializer=kvrouterd_dot_v1_dot_control__pb2.ListPinsRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_control__pb2.ListPinsResponse.FromString,
+                _registered_method=True)
+        self.SetQuota = channel.unary_unary(
+                '/kvrouterd.v1.ControlService/SetQuota',
+                request_serializer=kvrouterd_dot_v1_dot_control__pb2.SetQuotaRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_control__pb2.SetQuotaResponse.FromString,
+                _registered_method=True)
+        self.SetDrained = channel.unary_unary(
+                '/kvrouterd.v1.ControlService/SetDrained',
+                request_serializer=kvrouterd_dot_v1_dot_control__pb2.SetDrainedRequest.SerializeToString,
+                response_deserializer=kvrouterd_dot_v1_dot_control__pb2.SetDrainedResponse.FromString,
+                _registered_method=True)
 
 
 class ControlServiceServicer(object):
@@ -89,7 +109,7 @@ class ControlServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Pin(self, request, context):
-        """Prefetches pages, and keeps them in memory until an expiry or the node's end.
+        """Prefetches pages, and keeps them in memory until an expiry. A pin in the host pool survives a restart.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -137,6 +157,34 @@ class ControlServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListModels(self, request, context):
+        """The models that have a page or a client, here or on any node that the router lists.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPins(self, request, context):
+        """This node's pins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetQuota(self, request, context):
+        """Changes a tenant's quota on this node, until it restarts, and evicts what is over it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetDrained(self, request, context):
+        """A drained node gets no requests from routing and takes no new pages. It still serves those that it has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +227,26 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     servicer.FindPages,
                     request_deserializer=kvrouterd_dot_v1_dot_control__pb2.FindPagesRequest.FromString,
                     response_serializer=kvrouterd_dot_v1_dot_control__pb2.FindPagesResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=kvrouterd_dot_v1_dot_control__pb2.ListModelsRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_control__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'ListPins': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPins,
+                    request_deserializer=kvrouterd_dot_v1_dot_control__pb2.ListPinsRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_control__pb2.ListPinsResponse.SerializeToString,
+            ),
+            'SetQuota': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetQuota,
+                    request_deserializer=kvrouterd_dot_v1_dot_control__pb2.SetQuotaRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_control__pb2.SetQuotaResponse.SerializeToString,
+            ),
+            'SetDrained': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetDrained,
+                    request_deserializer=kvrouterd_dot_v1_dot_control__pb2.SetDrainedRequest.FromString,
+                    response_serializer=kvrouterd_dot_v1_dot_control__pb2.SetDrainedResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -398,6 +466,114 @@ class ControlService(object):
             '/kvrouterd.v1.ControlService/FindPages',
             kvrouterd_dot_v1_dot_control__pb2.FindPagesRequest.SerializeToString,
             kvrouterd_dot_v1_dot_control__pb2.FindPagesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrouterd.v1.ControlService/ListModels',
+            kvrouterd_dot_v1_dot_control__pb2.ListModelsRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_control__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPins(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrouterd.v1.ControlService/ListPins',
+            kvrouterd_dot_v1_dot_control__pb2.ListPinsRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_control__pb2.ListPinsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetQuota(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrouterd.v1.ControlService/SetQuota',
+            kvrouterd_dot_v1_dot_control__pb2.SetQuotaRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_control__pb2.SetQuotaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetDrained(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrouterd.v1.ControlService/SetDrained',
+            kvrouterd_dot_v1_dot_control__pb2.SetDrainedRequest.SerializeToString,
+            kvrouterd_dot_v1_dot_control__pb2.SetDrainedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,12 +11,21 @@ class ListNodesRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ListNodesResponse(_message.Message):
-    __slots__ = ("nodes", "warming_up")
+    __slots__ = ("nodes", "warming_up", "refused_hosts")
+    class RefusedHostsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NODES_FIELD_NUMBER: _ClassVar[int]
     WARMING_UP_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_HOSTS_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     warming_up: bool
-    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., warming_up: bool = ...) -> None: ...
+    refused_hosts: _containers.ScalarMap[str, str]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., warming_up: bool = ..., refused_hosts: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("incarnation", "address", "host", "zone", "engine_url", "engine_model")

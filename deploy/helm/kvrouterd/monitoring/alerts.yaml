@@ -2,20 +2,42 @@ groups:
   - name: kvrouterd
     rules:
       - alert: KvrouterdHitRateCollapsed
-        # Under a quarter of the earlier rate, or none at all, while engines are asking.
+        # Under a quarter of the earlier rate while engines are asking. A fleet that has never delivered a page
+        # is fine if its lookups find some, since the engines' own caches may have them too.
         expr: |
           (
-              sum by (job, namespace) (rate(kvrouterd_lookup_pages_total{outcome="found"}[10m]))
-            / (sum by (job, namespace) (rate(kvrouterd_lookup_pages_total[10m])) > 1)
-          ) <= on (job, namespace) (
-              0.25 * sum by (job, namespace) (rate(kvrouterd_lookup_pages_total{outcome="found"}[6h] offset 10m))
-            / (sum by (job, namespace) (rate(kvrouterd_lookup_pages_total[6h] offset 10m)) > 0)
+            (
+                sum by (job, namespace) (rate(kvrouterd_engine_pages_total{outcome="delivered"}[10m]))
+              / (sum by (job, namespace) (rate(kvrouterd_engine_pages_total[10m])) > 1)
+            ) <= on (job, namespace) (
+                0.25 * sum by (job, namespace) (rate(kvrouterd_engine_pages_total{outcome="delivered"}[6h] offset 10m))
+              / (sum by (job, namespace) (rate(kvrouterd_engine_pages_total[6h] offset 10m)) > 0)
+            )
+          ) unless on (job, namespace) (
+              sum by (job, namespace) (rate(kvrouterd_engine_pages_total{outcome!="missing"}[6h])) == 0
+            and sum by (job, namespace) (rate(kvrouterd_lookup_pages_total{outcome="found"}[10m])) > 0
           )
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Lookups find {{ $value | humanizePercentage }} of their pages.
-          action: Run `kvrouterd status`. Look for a changed model, layout or hash seed, and for a stale inventory.
+          summary: Engines get {{ $value | humanizePercentage }} of the pages that they ask for.
+          action: Run `kvrouterd status`. Look for failing loads, a changed model, layout or hash seed, and a stale inventory.
+      - alert: KvrouterdLoadsFailing
+        expr: |
+          sum without (outcome) (rate(kvrouterd_engine_pages_total{outcome="failed"}[5m]))
+          / sum without (outcome) (rate(kvrouterd_engine_pages_total{outcome!="missing"}[5m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Loads on {{ $labels.instance }} fail for {{ $value | humanizePercentage }} of their pages.
+          action: Run `kvrouterd doctor` there, which checks each peer. The engine's log names the cause.
+      - alert: KvrouterdDiskDegraded
+        expr: max_over_time(kvrouterd_disk_degraded[2m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The disk pool of {{ $labels.instance }} takes no pages.
+          action: Run `kvrouterd status`, which names the error. Free space, or check the disk.
       - alert: KvrouterdInventoryStale
         expr: kvrouterd_inventory_lag_seconds > 30
         for: 2m

@@ -1,0 +1,58 @@
+"""What is wrong with a node's files and transport now. Each check looks when it is asked."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvrouterd.node.peers.transports import Transports
+from kvrouterd.pools.folders import unreachable_for_others
+from kvrouterd.pools.pools import Pools
+from kvrouterd.serving.settings.schema import NodeSettings
+from kvrouterd.transport.ucx import NO_NETWORK_FIX
+from kvrouterd_client._protocol.generated.status_pb2 import GatewayStatus
+
+Problem = GatewayStatus.Problem
+
+
+class Faults:
+    """Call `watch_files` once the node's socket exists."""
+
+    def __init__(self, settings: NodeSettings, pools: Pools, transports: Transports) -> None:
+        self._settings = settings
+        self._pools = pools
+        self._transports = transports
+        self._inodes: dict[Path, int | None] = {}
+
+    def watch_files(self) -> None:
+        self._inodes = {path: _inode(path) for path in (self._settings.socket, self._pools.host.path)}
+
+    def lost_file(self) -> str:
+        """Only a restart mends this, so it also fails the health checks."""
+        for path, inode in self._inodes.items():
+            if _inode(path) != inode:
+                return f"{path} was deleted or replaced, so no engine can connect"
+        return ""
+
+    def problems(self) -> Iterator[Problem]:
+        settings, pools = self._settings, self._pools
+        if what := self.lost_file():
+            fix = "Restart the node. If a logout empties /dev/shm, use a system user, or RemoveIPC=no."
+            yield Problem(kind="state_deleted", what=what, fix=fix)
+        for what, fix in unreachable_for_others(
+            [settings.state_dir, settings.socket.parent], settings.file_mode
+        ):
+            yield Problem(kind="file_mode", what=what, fix=fix)
+        if pools.disk and pools.disk.failure:
+            what = f"the disk pool takes no pages: {pools.disk.failure}"
+            yield Problem(kind="disk_degraded", what=what, fix="Free space there, or check the disk.")
+        if pools.ledger_failure:
+            what = f"some pages or pins will not survive a restart: --state-dir: {pools.ledger_failure}"
+            yield Problem(kind="state_unwritable", what=what, fix=f"Free space in {settings.state_dir}.")
+        if what := self._transports.network_failure:
+            yield Problem(kind="no_network", what=what, fix=NO_NETWORK_FIX)
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
