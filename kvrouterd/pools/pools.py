@@ -63,7 +63,10 @@ class Pools:
         for start, stop in zip(starts, [*starts[1:], len(targets)], strict=True):
             if start < stop:
                 self._copy_run(int(targets[start]), int(sources[start]), (stop - start) * size_bytes)
-        for device in self.devices:
+        # A copy within the host pool runs on the event loop, which must not wait for a GPU.
+        for device in (
+            self.devices if len(targets) and max(targets.max(), sources.max()) >> POOL_SHIFT else ()
+        ):
             device.finish()
 
     async def copy_on_thread(self, targets: Integers, sources: Integers, size_bytes: int) -> bool:

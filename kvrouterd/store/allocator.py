@@ -35,6 +35,22 @@ class Allocator:
             offsets += range(start, start + taken_bytes, page_bytes)
         return np.array(offsets, np.int64)
 
+    @property
+    def largest_bytes(self) -> int:
+        return int(self._by_size[-1][0]) if self._by_size else 0
+
+    def largest(self, count: int) -> list[int]:
+        """The starts of the largest extents."""
+        return [start for _, start in self._by_size[: -count - 1 : -1]]
+
+    def end_of(self, start: int) -> int:
+        """The end of the free extent that starts here, or `start` if none does."""
+        return self._end_by_start.get(start, start)
+
+    def take(self, start: int) -> int:
+        """Takes the whole extent that starts here, and returns its end."""
+        return self._remove(start)
+
     def carve(self, wanted: Iterable[tuple[int, int]]) -> None:
         """Takes particular extents, which must be free, in ascending order."""
         starts, current = sorted(self._end_by_start), -1

@@ -37,11 +37,13 @@ def audit(
         counted["kept", number] += state == State.KEPT
         counted["transient", 0] += (state == State.TRANSIENT) * shelf.page_bytes
         counted["quota", int(table.quota[row])] += shelf.page_bytes
+        counted["claimed of quota", int(table.quota[row])] += bool(table.claims[row]) * shelf.page_bytes
     assert transient_bytes == counted["transient", 0], "transient bytes are miscounted"
     for shelf, directory in directories.items():
         assert shelf.row_by_hash == directory, "a shelf and the table differ"
     for quota in quotas:
         assert quota.used_bytes == counted["quota", quota.number], "a quota's use is miscounted"
+        assert quota.claimed_bytes == counted["claimed of quota", quota.number], "a quota's claims differ"
     for region in regions:
         region.allocator.audit()
         assert region.claimed_bytes == counted["claimed", region.number], "claimed bytes are miscounted"

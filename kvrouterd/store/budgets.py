@@ -16,8 +16,12 @@ class Region:
         self.allocator = Allocator(self.start, self.start + capacity_bytes)
         self.order = EvictionOrder(table, lambda: table.offset >> POOL_SHIFT == number)
         self.claimed_bytes = self.kept_pages = self.evicted_pages = self.spilled_pages = 0
+        self.evicted_bytes = self.moved_bytes = 0
         # Kept free by moving pages to a lower tier, so that a new page seldom has to wait for that.
         self.headroom_bytes = 0
+        # Those of its first page, and whether it has had pages of another size since.
+        self.page_bytes = 0
+        self.has_mixed_pages = False
 
     @property
     def free_bytes(self) -> int:
@@ -33,5 +37,5 @@ class Quota:
 
     def __init__(self, table: PageTable, number: int, limit_bytes: int) -> None:
         self.number, self.limit_bytes = number, limit_bytes
-        self.used_bytes = 0
+        self.used_bytes = self.claimed_bytes = 0
         self.order = EvictionOrder(table, lambda: table.quota == number)

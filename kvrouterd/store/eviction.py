@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvrouterd.store.table import PageTable, State
-from kvrouterd_client._protocol.wire import Flags, Integers
+from kvrouterd.store.table import NO_ROWS, PageTable, State
+from kvrouterd_client._protocol.wire import POOL_SHIFT, Flags, Integers
 
 
 class EvictionOrder:
@@ -18,15 +18,17 @@ class EvictionOrder:
 
     def __init__(self, table: PageTable, covers: Callable[[], Flags]) -> None:
         self._table, self._covers = table, covers
-        self._queue: deque[tuple[int, int, int]] = deque()  # of (row, its rank and offset when queued)
+        self._queue: deque[tuple[int, int, int]] = deque()  # of (row, its rank and pool when queued)
 
-    def next_rank(self) -> int | None:
-        """The rank of the page that would go next."""
+    def next_row(self) -> int | None:
+        """The page that would go next."""
         if not len(rows := self.victims(0, 1)):
             return None
-        row = int(rows[0])
-        self._queue.appendleft((row, rank := int(self._table.rank[row]), int(self._table.offset[row])))
-        return rank
+        self._put_back(row := int(rows[0]))
+        return row
+
+    def next_rank(self) -> int | None:
+        return None if (row := self.next_row()) is None else int(self._table.rank[row])
 
     def became_evictable(self, rows: Integers) -> None:
         if self._queue and self._table.rank[rows].min() <= self._queue[-1][1]:
@@ -40,12 +42,24 @@ class EvictionOrder:
             rows = self._pop(wanted_bytes, wanted_pages, max_pages)
         return np.array(rows, np.int64)
 
+    def victims_within(self, max_bytes: int) -> Integers:
+        """Like `victims`, but never more than `max_bytes` of them."""
+        rows = self.victims(max_bytes, 0) if max_bytes > 0 else NO_ROWS
+        if sum(shelf.page_bytes for shelf in self._table.shelf[rows].tolist()) <= max_bytes:
+            return rows
+        if len(rows):
+            self._put_back(int(rows[-1]))
+        return rows[:-1]
+
+    def _put_back(self, row: int) -> None:
+        self._queue.appendleft((row, int(self._table.rank[row]), int(self._table.offset[row]) >> POOL_SHIFT))
+
     def _pop(self, wanted_bytes: int, wanted_pages: int, max_pages: int) -> list[int]:
         table = self._table
         rows: list[int] = []
         while self._queue and (wanted_bytes > 0 or len(rows) < wanted_pages) and len(rows) < max_pages:
-            row, rank, offset = self._queue.popleft()
-            unchanged = table.rank[row] == rank and table.offset[row] == offset
+            row, rank, pool = self._queue.popleft()
+            unchanged = table.rank[row] == rank and table.offset[row] >> POOL_SHIFT == pool
             if unchanged and not table.claims[row] and table.state[row]:
                 rows.append(row)
                 wanted_bytes -= table.shelf[row].page_bytes
@@ -59,5 +73,10 @@ class EvictionOrder:
             rows = rows[np.argpartition(table.rank[rows], count)[:count]]
         rows = rows[np.argsort(table.rank[rows])]
         self._queue = deque(
-            zip(rows.tolist(), table.rank[rows].tolist(), table.offset[rows].tolist(), strict=True)
+            zip(
+                rows.tolist(),
+                table.rank[rows].tolist(),
+                (table.offset[rows] >> POOL_SHIFT).tolist(),
+                strict=True,
+            )
         )

@@ -8,6 +8,7 @@ import numpy as np
 from kvrouterd.store.audit import audit
 from kvrouterd.store.budgets import Quota, Region
 from kvrouterd.store.eviction import EvictionOrder
+from kvrouterd.store.placement import Mover, Placement
 from kvrouterd.store.policy import History, Lru
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.table import PageTable, State, divide
@@ -17,6 +18,10 @@ from kvrouterd_client._protocol.wire import POOL_SHIFT, Digests, Integers, runs
 # Bounds the bookkeeping when pages are tiny.
 MAX_PAGES = 1 << 23
 MAX_QUOTAS = 16384
+# To place one page, other pages of up to this many times its size may be moved.
+_MOVED_FACTOR = 8
+# The part of a pool that may be evicted ahead of need.
+_MAX_SLACK_SHARE = 1 / 64
 
 # Told of rows that became kept (True), or stopped being kept (False), before their space is reused.
 Observer = Callable[[Shelf, Region, Integers, bool], None]
@@ -36,7 +41,9 @@ class Store:
         policy: type[Lru] = Lru,
         quota_bytes: Mapping[str, int] | None = None,
         max_pages: int = MAX_PAGES,
+        move: Mover | None = None,
     ) -> None:
+        """With `move`, unclaimed pages of the host pool may change their offsets in any `reserve`."""
         self.table = PageTable()
         self.policy = policy(self.table)
         self.regions: list[Region] = []
@@ -49,8 +56,8 @@ class Store:
         self.max_pages = max_pages
         self._observer = observer
         self._fetches = History()
-        # Built when first asked for, since only spans across gaps need it.
-        self._row_by_offset: dict[int, int] | None = None
+        self._placement = Placement(self.table)
+        self._move = move
 
     def add_region(self, tier: common_pb2.Tier, capacity_bytes: int) -> Region:
         self.regions.append(Region(self.table, len(self.regions), tier, capacity_bytes))
@@ -60,30 +67,67 @@ class Store:
         return self.regions[int(self.table.offset[row]) >> POOL_SHIFT]
 
     def reserve(
-        self, shelf: Shelf, pages: int, region: Region | None = None, is_copy: bool = False
+        self,
+        shelf: Shelf,
+        pages: int,
+        region: Region | None = None,
+        is_copy: bool = False,
+        may_evict: bool = True,
     ) -> Integers:
         """Returns up to `pages` hidden rows, claimed once. Evicts as needed, but never a claimed page.
 
-        A copy of a page that is here already does not make its tenant evict.
+        It evicts at most four times the size of those pages, unless a victim is larger than one of them.
+        A copy of a page that is here already does not make its tenant evict. Without `may_evict`, only the
+        quota and the limit on pages do.
         """
         region, page_bytes = region or self.host, shelf.page_bytes
-        room_pages = (region.capacity_bytes - region.claimed_bytes) // page_bytes
-        pages = min(pages, room_pages, self.max_pages - self.claimed_pages)
-        if not is_copy and (quota := self._quota(shelf, region)):
-            pages = min(pages, quota.limit_bytes // page_bytes)
-            while self._evict(quota.order, quota.used_bytes + pages * page_bytes - quota.limit_bytes, 0):
+        # First, so that nothing is evicted for a page that cannot be placed.
+        pages = self.placeable_pages(shelf, pages, region, is_copy)
+        size_bytes = pages * page_bytes
+        # The pages in a hole's way may take as much again.
+        evictable_until = region.evicted_bytes + 2 * size_bytes * may_evict
+        if pages and not is_copy and (quota := self._quota(shelf, region)):
+            while self._evict(quota.order, quota.used_bytes + size_bytes - quota.limit_bytes, 0):
                 pass
-            pages = max(0, min(pages, (quota.limit_bytes - quota.used_bytes) // page_bytes))
-        while self._evict(region.order, pages * page_bytes - region.free_bytes, 0):
+        while may_evict and self._evict(region.order, size_bytes - region.free_bytes, 0):
             pass
         for lowest in reversed(self.regions) if self.table.used_rows + pages > self.max_pages else ():
             while self._evict(lowest.order, 0, self.table.used_rows + pages - self.max_pages):
                 pass
-        offsets = region.allocator.allocate(page_bytes, pages)
-        # The bytes are free, but some holes are smaller than a page.
-        while (missing := pages - len(offsets)) and self._evict(region.order, missing * page_bytes, 0):
-            offsets = np.concatenate([offsets, region.allocator.allocate(page_bytes, missing)])
-        return self._add_rows(shelf, region, offsets)
+        if (
+            region.has_mixed_pages
+            and region.allocator.largest_bytes < size_bytes
+            and not region.headroom_bytes
+        ):
+            # Some free space lets holes merge, so that fewer pages are moved and runs are longer.
+            slack_bytes = size_bytes + int(_MAX_SLACK_SHARE * region.capacity_bytes) - region.free_bytes
+            self.evict(region.order.victims_within(min(slack_bytes, evictable_until - region.evicted_bytes)))
+        rows = self._add_rows(shelf, region, region.allocator.allocate(page_bytes, pages))
+        if len(rows) == pages:
+            return rows
+        parts, missing = [rows], pages - len(rows)
+        while missing and (
+            self._move_for_hole(region, page_bytes)
+            or (
+                may_evict and self._evict_for_hole(region, page_bytes, evictable_until - region.evicted_bytes)
+            )
+        ):
+            parts.append(self._add_rows(shelf, region, region.allocator.allocate(page_bytes, missing)))
+            missing -= len(parts[-1])
+        return np.concatenate(parts)
+
+    def placeable_pages(self, shelf: Shelf, pages: int, region: Region, is_copy: bool = False) -> int:
+        """How many of so many pages would fit, if every unclaimed page were evicted."""
+        page_bytes = shelf.page_bytes
+        room_pages = (region.capacity_bytes - region.claimed_bytes) // page_bytes
+        pages = min(pages, room_pages, self.max_pages - self.claimed_pages)
+        if not is_copy and (quota := self._quota(shelf, region)):
+            pages = max(0, min(pages, (quota.limit_bytes - quota.claimed_bytes) // page_bytes))
+        # Each claimed page can waste at most one page's worth of the space beside it.
+        if pages > room_pages - self.claimed_pages and pages * page_bytes > region.allocator.largest_bytes:
+            starts, ends = self._placement.unclaimed_stretches(region)
+            pages = min(pages, int(((ends - starts) // page_bytes).sum()))
+        return pages
 
     def reserve_run(self, shelf: Shelf, region: Region) -> Integers:
         """Reserves one very large page, or none. It evicts only the pages that are in the way."""
@@ -121,6 +165,7 @@ class Store:
                 if self._quota(shelf, region) is quota:
                     table.quota[rows] = number
                     quota.used_bytes += len(rows) * shelf.page_bytes
+                    quota.claimed_bytes += int(np.count_nonzero(table.claims[rows])) * shelf.page_bytes
         while self._evict(quota.order, quota.used_bytes - limit_bytes, 0):
             pass
 
@@ -249,17 +294,16 @@ class Store:
         """Drops pages of any shelves, and counts them as evicted."""
         for region, kept in self._by_region(victims[self.table.state[victims] == State.KEPT]):
             region.evicted_pages += len(kept)
-        for _, rows in self.by_shelf(victims):
+        for shelf, rows in self.by_shelf(victims):
+            for region, region_rows in self._by_region(rows):
+                region.evicted_bytes += len(region_rows) * shelf.page_bytes
             self.drop(rows)
 
     def span(self, shelf: Shelf, first_offset: int, pages: int) -> Integers | None:
         """The rows of the pages that lie end to end from an offset, if all are visible pages of `shelf`."""
-        table = self.table
-        if self._row_by_offset is None:
-            used = np.flatnonzero(table.state)
-            self._row_by_offset = dict(zip(table.offset[used].tolist(), used.tolist(), strict=True))
+        table, row_by_offset = self.table, self._placement.row_by_offset
         offsets = range(first_offset, first_offset + pages * shelf.page_bytes, shelf.page_bytes)
-        rows = np.array([self._row_by_offset.get(offset, ABSENT) for offset in offsets])
+        rows = np.array([row_by_offset.get(offset, ABSENT) for offset in offsets])
         return (
             rows
             if ((rows != ABSENT) & (table.shelf[rows] == shelf) & (table.state[rows] > State.HIDDEN)).all()
@@ -285,14 +329,29 @@ class Store:
         """Raises AssertionError unless the table, the shelves, the free space and the counts agree."""
         audit(self.table, self.regions, list(self.quotas.values()), self.claimed_pages, self.transient_bytes)
         assert self.table.used_rows <= self.max_pages, "too many pages"
-        if self._row_by_offset is not None:
-            used = np.flatnonzero(self.table.state)
-            assert self._row_by_offset == {self.table.offset[row]: row for row in used}
+        self._placement.audit()
 
     def _quota(self, shelf: Shelf, region: Region) -> Quota | None:
         if not self.quotas or region.is_disk:
             return None
         return self.quotas.get(shelf.spec.identity.get("tenant", ""))
+
+    def _move_for_hole(self, region: Region, page_bytes: int) -> bool:
+        """Only the host pool's pages move, since the event loop must not wait for a GPU or a disk."""
+        if not self._move or region is not self.host or region.free_bytes < page_bytes:
+            return False
+        return self._placement.widen_a_hole(region, page_bytes, _MOVED_FACTOR * page_bytes, self._move)
+
+    def _evict_for_hole(self, region: Region, page_bytes: int, spare_bytes: int) -> bool:
+        """The coldest pages go first, up to `spare_bytes`, and then those in the way of one hole."""
+        if len(coldest := region.order.victims_within(min(page_bytes, spare_bytes))):
+            self.evict(coldest)
+            if region.allocator.largest_bytes >= page_bytes or self._move_for_hole(region, page_bytes):
+                return True
+        if (rows := self._placement.pages_in_the_way(region, page_bytes, region.order.next_row())) is None:
+            return False
+        self.evict(rows)
+        return True
 
     def _add_rows(self, shelf: Shelf, region: Region, offsets: Integers) -> Integers:
         table, quota = self.table, self._quota(shelf, region)
@@ -303,13 +362,15 @@ class Store:
         table.rank[rows] = 0
         table.durable[rows] = True
         table.claims[rows] = 1
+        region.page_bytes = region.page_bytes or shelf.page_bytes
+        region.has_mixed_pages |= region.page_bytes != shelf.page_bytes
         self.claimed_pages += len(rows)
         region.claimed_bytes += len(rows) * shelf.page_bytes
         if quota:
             table.quota[rows] = quota.number
             quota.used_bytes += len(rows) * shelf.page_bytes
-        if self._row_by_offset is not None:
-            self._row_by_offset.update(zip(offsets.tolist(), rows.tolist(), strict=True))
+            quota.claimed_bytes += len(rows) * shelf.page_bytes
+        self._placement.note_added(offsets, rows)
         return rows
 
     def _announce(self, shelf: Shelf, rows: Integers, kept: bool) -> None:
@@ -332,15 +393,16 @@ class Store:
             if quota := self._quota(shelf, region):
                 quota.used_bytes -= len(rows) * shelf.page_bytes
                 self.table.quota[rows] = 0
-            if self._row_by_offset is not None:
-                for offset in offsets.tolist():
-                    del self._row_by_offset[offset]
+            self._placement.note_removed(offsets)
             self.table.give_back(rows)
 
     def _count_claimed(self, all_rows: Integers, change: int) -> None:
         self.claimed_pages += change * len(all_rows)
         for region, rows in self._by_region(all_rows):
-            region.claimed_bytes += change * len(rows) * self.table.shelf[rows[0]].page_bytes
+            shelf = self.table.shelf[rows[0]]
+            region.claimed_bytes += change * len(rows) * shelf.page_bytes
+            if quota := self._quota(shelf, region):
+                quota.claimed_bytes += change * len(rows) * shelf.page_bytes
 
     def _by_region(self, rows: Integers) -> list[tuple[Region, Integers]]:
         if not len(rows) or len(self.regions) == 1:

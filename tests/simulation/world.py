@@ -83,10 +83,13 @@ class Pools:
 
     failed_copies = 0
 
+    def copy(self, targets, sources, size_bytes):
+        for target, source in zip(targets, sources, strict=True):
+            self.view(target, size_bytes)[:] = bytes(self.view(source, size_bytes))
+
     async def copy_on_thread(self, targets, sources, size_bytes):
         await asyncio.sleep(self._random.uniform(0, 0.5))
-        for target, source in zip(targets, sources, strict=True):
-            self.view(target, size_bytes)[:] = self.view(source, size_bytes)
+        self.copy(targets, sources, size_bytes)
         is_done = self._random.random() < 0.9
         self.failed_copies += not is_done
         return is_done

@@ -4,6 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from benchmarks.mixed_pages import chats, ideal_hit_rate, replay, serve
 from kvrouterd.store.policy import Frequency
 from kvrouterd.store.shelf import ABSENT, Shelf
 from kvrouterd.store.store import Store
@@ -91,6 +92,44 @@ def test_a_page_larger_than_the_pool_evicts_nothing():
     assert store.host.kept_pages == 4
 
 
+def interleaved(store, shelf, count, turns):
+    """Chats that grew side by side, so that each one's pages lie apart."""
+    keys = [names(f"{chat:03}", turns) for chat in range(count)]
+    for turn in range(1, turns + 1):
+        for chat in keys:
+            serve(store, shelf, chat[:turn])
+    return keys
+
+
+@pytest.mark.parametrize("move", [lambda *_: None, None], ids=["moving", "not moving"])
+def test_a_large_page_evicts_little_more_than_its_size(move):
+    store, small = new_store(10_000, move=move), new_shelf(10)
+    keys = interleaved(store, small, 100, 10)
+    assert len(put(store, new_shelf(400), names("b", 1))) == 1
+    assert 400 <= 10 * store.host.evicted_pages <= (800 if move else 1600)
+    # With moves, only the least recently used chats pay.
+    assert not move or all(all(held(small, chat)) for chat in keys[8:])
+
+
+def test_a_store_that_claims_leave_no_place_for_evicts_nothing():
+    store, small = new_store(1000, move=lambda *_: None), new_shelf(10)
+    store.claim(small.find(interleaved(store, small, 10, 10)[0]))
+    assert len(store.reserve(new_shelf(100), 3)) == store.host.evicted_pages == 0
+    assert len(store.reserve(new_shelf(90), 30)) == 10
+
+
+def test_a_store_that_claims_leave_no_quota_for_evicts_nothing():
+    store = new_store(1000, quota_bytes={"": 100})
+    store.claim(put(store, new_shelf(10), names("a", 10))[:6])
+    assert len(store.reserve(new_shelf(50), 1)) == store.host.evicted_pages == 0
+
+
+def test_the_hit_rate_with_mixed_page_sizes_is_near_that_of_an_ideal_lru():
+    trace = list(chats(1000, 32))
+    hit_rate, _, worst_ratio = replay(trace, 1 << 30)
+    assert ideal_hit_rate(trace, 1 << 30) - 0.02 < hit_rate < 0.9 and worst_ratio <= 4
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -118,7 +157,7 @@ class StoreMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.announced = set()
-        self.store = Store(120, self.observe, max_pages=14)
+        self.store = Store(120, self.observe, max_pages=14, move=self.move)
         self.shelves = [new_shelf(size) for size in (3, 10, 32)]
         self.memory = np.zeros(120, np.uint64)
         self.writes = 0
@@ -128,6 +167,11 @@ class StoreMachine(RuleBasedStateMachine):
         pages = {(shelf, page_hash) for page_hash in self.store.table.page_hash[rows]}
         assert not pages & self.announced if kept else pages <= self.announced
         self.announced ^= pages
+
+    def move(self, shelf, rows, sources):
+        assert not self.store.table.claims[rows].any()
+        for row, source in zip(rows, sources, strict=True):
+            self.contents(row)[:] = self.memory[source : source + shelf.page_bytes]
 
     def contents(self, row):
         offset = self.store.table.offset[row]
@@ -143,8 +187,13 @@ class StoreMachine(RuleBasedStateMachine):
         before = self.evictable()
         rows = self.store.reserve(self.shelves[shelf], len(hashes))
         after = self.evictable()
-        evicted = [rank for page, rank in before.items() if page not in after]
-        assert not evicted or not after or max(evicted) <= min(after.values())
+        page_bytes, evicted = self.shelves[shelf].page_bytes, [page for page in before if page not in after]
+        assert len(rows) or not evicted
+        if shelf == 2 and len(before) < 8:
+            assert sum(each.page_bytes for each, _ in evicted) <= 4 * len(rows) * page_bytes
+        # Every hole fits the smallest page, unless it is a sliver, so rank alone decides.
+        if shelf == 0 and evicted and after and self.store.host.free_bytes == 0:
+            assert max(before[page] for page in evicted) <= min(after.values())
         for row in rows:
             self.writes += 1
             self.contents(row)[:] = self.writes
@@ -257,6 +306,10 @@ class TieredMachine(RuleBasedStateMachine):
         offsets = [offset for start, end in extents for offset in range(start + 1, end - 6, 9)]
         if 0 < len(offsets) <= 20 - self.store.table.used_rows:
             self.claims.append(self.store.reserve_at(self.shelves[0], np.array(offsets)))
+
+    @rule(limit_bytes=st.sampled_from([15, 35, 50]))
+    def change_the_quota(self, limit_bytes):
+        self.store.set_quota("t", limit_bytes)
 
     @precondition(lambda self: self.claims)
     @rule()

@@ -20,6 +20,7 @@ from kvrouterd.node.memory import ABSENT, Shelf
 from kvrouterd.node.memory.allocations import Allocation, Allocations
 from kvrouterd.node.memory.memory import DRAINED, Memory
 from kvrouterd.node.memory.pending_store import PendingStore
+from kvrouterd.node.memory.room import make_room, needs_room
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.routing.journal import Journals
 from kvrouterd.serving.daemon import spawn
@@ -211,20 +212,19 @@ class Commands:
             store.shed |= not kept_up
             self._tell(operation, reserved=store.reserved(self._generation))
 
-        async def begin_with_room(needed_bytes: int) -> None:
-            kept_up = await memory.make_room(region, needed_bytes, timeout_s / 2)
+        async def begin_with_room(hashes: list[bytes]) -> None:
+            kept_up = await make_room(memory, shelf, hashes, region, timeout_s / 2)
             del self._waits[operation], self._waiting_stores[operation]
             try:
                 begin(kept_up)
             except ValueError as error:
                 self._refuse(command, common_pb2.STATUS_INVALID, str(error))
 
-        if slots is None and memory.would_lose_pages(region, len(request.hashes.joined) * shelf.page_bytes):
-            needed_bytes = shelf.page_bytes * int(
-                np.count_nonzero(shelf.find(split_hashes(request.hashes)) == ABSENT)
-            )
-            if memory.would_lose_pages(region, needed_bytes):
-                self._waits[operation] = spawn(begin_with_room(needed_bytes))
+        most_pages = len(request.hashes.joined) // max(1, request.hashes.hash_bytes)
+        if slots is None and needs_room(memory, shelf, most_pages, region):
+            hashes = split_hashes(request.hashes)
+            if needs_room(memory, shelf, int(np.count_nonzero(shelf.find(hashes) == ABSENT)), region):
+                self._waits[operation] = spawn(begin_with_room(hashes))
                 self._waiting_stores[operation] = begin
                 return
         begin()

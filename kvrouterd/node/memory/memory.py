@@ -37,7 +37,11 @@ class Memory:
         self.pools = pools
         self._announce = announce
         self.store = store = Store(
-            len(pools.host.pages), self._on_change, policy=POLICIES[eviction], quota_bytes=quota_bytes
+            len(pools.host.pages),
+            self._on_change,
+            policy=POLICIES[eviction],
+            quota_bytes=quota_bytes,
+            move=self._move,
         )
         self.host = store.host
         self.shelves = Shelves()
@@ -130,8 +134,11 @@ class Memory:
             self.store.claim(rows)
         return rows
 
-    def reserve(self, shelf: Shelf, pages: int, region: Region, is_copy: bool = False) -> Integers:
-        rows = self.store.reserve(shelf, pages, region, is_copy)
+    def reserve(
+        self, shelf: Shelf, pages: int, region: Region, is_copy: bool = False, may_evict: bool = True
+    ) -> Integers:
+        """Unclaimed pages may move, so read a page's offset only while it is claimed."""
+        rows = self.store.reserve(shelf, pages, region, is_copy, may_evict)
         if spiller := self._spillers.get(region):
             spiller.wake()
         return rows
@@ -171,6 +178,9 @@ class Memory:
         corrupt = np.concatenate([unread, rows[~sound]])
         self.drop(corrupt)
         return len(corrupt)
+
+    def has_tier_below(self, region: Region) -> bool:
+        return region in self._spillers
 
     def would_lose_pages(self, region: Region, size_bytes: int) -> bool:
         """Whether reserving now would evict pages that could move to a lower tier."""
@@ -217,6 +227,14 @@ class Memory:
     def _band_within(self, shelf: Shelf, rows: Integers) -> int:
         """The band at which `shelf` starts in the rows. It is 0 unless they hold more than it is about."""
         return shelf.band if shelf.band and self.store.table.shelf[rows[0]].band is None else 0
+
+    def _move(self, shelf: Shelf, rows: Integers, sources: Integers) -> None:
+        table = self.store.table
+        self.pools.copy(table.offset[rows], sources, shelf.page_bytes)
+        if ledger := self.pools.ledgers.get(0):
+            kept = rows[self.is_kept(rows)]
+            ledger.remove(shelf.spec, kept)
+            ledger.add(shelf.spec, table, kept)
 
     def _on_change(self, shelf: Shelf, region: Region, rows: Integers, held: bool) -> None:
         table = self.store.table

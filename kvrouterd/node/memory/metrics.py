@@ -25,6 +25,12 @@ _POOL_METRICS: list[
     (GaugeMetricFamily, "pool_pages", "Pages held and announced.", lambda pool: pool.kept_pages),
     (CounterMetricFamily, "evicted_pages", "Pages dropped to make room.", lambda pool: pool.evicted_pages),
     (CounterMetricFamily, "spilled_pages", "Pages moved to the tier below.", lambda pool: pool.spilled_pages),
+    (
+        CounterMetricFamily,
+        "moved_bytes",
+        "Bytes moved within a pool, to join its holes.",
+        lambda pool: pool.moved_bytes,
+    ),
 ]
 
 

@@ -9,6 +9,8 @@ from kvrouterd_client._protocol.wire import Bytes, Integers, runs
 _MAX_SPAN_PAGE_BYTES = 1 << 20
 # One band of several pages is never a run at its owner. From this size, a message each beats packing them.
 _UNPACKED_BAND_BYTES = 192 << 10
+# Whole pages are often apart in a pool that has turned over. From this size, a message each costs nothing.
+_UNPACKED_PAGE_BYTES = 1 << 20
 
 
 class PullPlanner:
@@ -28,7 +30,9 @@ class PullPlanner:
     ) -> list[Bytes]:
         """Adds the messages to `pull`, for up to `pages` pages at `offsets`. Returns their buffers."""
         step = self._pace.message_bytes // shelf.page_bytes or 1
-        if shelf.band is not None and shelf.page_bytes >= _UNPACKED_BAND_BYTES:
+        if shelf.page_bytes > _UNPACKED_PAGE_BYTES or (
+            shelf.band is not None and shelf.page_bytes >= _UNPACKED_BAND_BYTES
+        ):
             step = 1
         starts = offsets.tolist()
         buffers = []
