@@ -19,9 +19,12 @@ class Region:
         self.evicted_bytes = self.moved_bytes = 0
         # Kept free by moving pages to a lower tier, so that a new page seldom has to wait for that.
         self.headroom_bytes = 0
-        # Those of its first page, and whether it has had pages of another size since.
-        self.page_bytes = 0
-        self.has_mixed_pages = False
+        # The size of every page that it has had: 0 before the first, and None once two have differed.
+        self.page_bytes: int | None = 0
+
+    def is_mixed_with(self, page_bytes: int) -> bool:
+        """With one page size, every hole fits a page and nothing has to move."""
+        return self.page_bytes not in (0, page_bytes)
 
     @property
     def free_bytes(self) -> int:

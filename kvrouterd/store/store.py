@@ -95,7 +95,7 @@ class Store:
             while self._evict(lowest.order, 0, self.table.used_rows + pages - self.max_pages):
                 pass
         if (
-            region.has_mixed_pages
+            region.is_mixed_with(page_bytes)
             and region.allocator.largest_bytes < size_bytes
             and not region.headroom_bytes
         ):
@@ -362,8 +362,7 @@ class Store:
         table.rank[rows] = 0
         table.durable[rows] = True
         table.claims[rows] = 1
-        region.page_bytes = region.page_bytes or shelf.page_bytes
-        region.has_mixed_pages |= region.page_bytes != shelf.page_bytes
+        region.page_bytes = None if region.is_mixed_with(shelf.page_bytes) else shelf.page_bytes
         self.claimed_pages += len(rows)
         region.claimed_bytes += len(rows) * shelf.page_bytes
         if quota:

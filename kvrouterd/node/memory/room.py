@@ -17,9 +17,10 @@ def needs_room(memory: Memory, shelf: Shelf, pages: int, region: Region) -> bool
     size_bytes = pages * shelf.page_bytes
     if memory.would_lose_pages(region, size_bytes):
         return True
-    # With one page size, every hole fits a page and nothing is moved.
     may_move = (
-        region is memory.host and region.has_mixed_pages and region.allocator.largest_bytes < size_bytes
+        region is memory.host
+        and region.is_mixed_with(shelf.page_bytes)
+        and region.allocator.largest_bytes < size_bytes
     )
     return may_move and (size_bytes > _STEP_BYTES or memory.has_tier_below(region))
 
@@ -32,7 +33,7 @@ async def make_room(
     deadline_s, rows = loop.time() + patience_s, shelf.find(hashes)
     present = rows[rows != ABSENT]
     missing = len(rows) - len(present)
-    if not (region is memory.host and region.has_mixed_pages):
+    if not (region is memory.host and region.is_mixed_with(shelf.page_bytes)):
         return await memory.make_room(region, missing * shelf.page_bytes, patience_s)
     # The prefix's head must not make room for its tail.
     store.claim(present)
