@@ -38,9 +38,13 @@ class CredentialSettings:
     token_file: Path | None = setting(
         FILE, None, "The fleet's shared tokens, one to a line. The first is sent, and all are accepted."
     )
-    tls_ca: Path | None = setting(FILE, None, "Turns TLS on: the fleet's certificate authority, in PEM.")
-    tls_cert: Path | None = setting(FILE, None, "This end's certificate, as a server and as a client.")
-    tls_key: Path | None = setting(FILE, None, "Its private key.")
+    tls_ca: Path | None = setting(
+        FILE, None, "The certificate of the fleet's CA, in PEM. Giving it turns TLS on."
+    )
+    tls_cert: Path | None = setting(
+        FILE, None, "This process's certificate, used both as a server and as a client."
+    )
+    tls_key: Path | None = setting(FILE, None, "The private key of --tls-cert.")
     tls_name: str = setting(NAME, DEFAULT_TLS_NAME, "The DNS name that each daemon's certificate must have.")
 
     def credentials(self) -> Credentials:
@@ -65,9 +69,13 @@ class DaemonSettings(CredentialSettings):
         SWITCH, "false", "Allow serving beyond loopback with neither a token nor mutual TLS."
     )
     log_level: str = setting(
-        choice("debug", "info", "warning", "error"), "info", "Logs go to standard error."
+        choice("debug", "info", "warning", "error"),
+        "info",
+        "The least severe level that is logged. Logs go to standard error.",
     )
-    log_format: str = setting(choice("text", "json"), "text", "Either has one line for each record.")
+    log_format: str = setting(
+        choice("text", "json"), "text", "The format of logs. Both formats have one line for each record."
+    )
 
     def __post_init__(self) -> None:
         if len({not self.tls_ca, not self.tls_cert, not self.tls_key}) > 1:
@@ -90,28 +98,39 @@ class DaemonSettings(CredentialSettings):
 class RouterSettings(DaemonSettings):
     listen: Address = setting(ADDRESS, "127.0.0.1:7400", "Serves nodes and gateways over gRPC.")
     http: Address = setting(
-        ADDRESS, "127.0.0.1:7401", "Serves /metrics, /healthz, /readyz, and routing as JSON."
+        ADDRESS, "127.0.0.1:7401", "Serves /metrics, /healthz, /readyz and the JSON routing API."
     )
     https: Address | None = setting(
-        ADDRESS, None, "With TLS on, routing as JSON is served here, and only here."
+        ADDRESS, None, "With TLS on, the JSON routing API is served only at this address."
     )
     tcp_port: int = setting(
-        PORT, "0", "Where nodes ask more quickly than over gRPC, if they can reach it. 0 takes any free port."
+        PORT, "0", "A port for nodes' lookups, which is quicker than gRPC. 0 takes any free port."
     )
     node_expiry_s: float = setting(DURATION, "10s", "Forget a node that is silent this long.", "node-expiry")
-    index_url: str = setting(INDEX_URL, "memory", "Or redis://HOST:PORT, for Valkey or Redis.", "index")
-    weight_engine: float = setting(
-        WEIGHT, str(Weights.engine), "The worth of 512 tokens in the engine's own cache."
+    index_url: str = setting(
+        INDEX_URL,
+        "memory",
+        "Where the index of pages is kept: memory, or redis://HOST:PORT for Valkey or Redis.",
+        "index",
     )
-    weight_host: float = setting(WEIGHT, str(Weights.host), "The worth of 512 tokens in a node's memory.")
-    weight_disk: float = setting(WEIGHT, str(Weights.disk), "The worth of 512 tokens on a node's disk.")
+    weight_engine: float = setting(
+        WEIGHT,
+        str(Weights.engine),
+        "What 512 tokens in an engine's own cache add to its node's routing score.",
+    )
+    weight_host: float = setting(
+        WEIGHT, str(Weights.host), "What 512 tokens in a node's memory add to its routing score."
+    )
+    weight_disk: float = setting(
+        WEIGHT, str(Weights.disk), "What 512 tokens on a node's disk add to its routing score."
+    )
     weight_load: float = setting(
-        WEIGHT, str(Weights.load), "The cost of each request that a node is busy with."
+        WEIGHT, str(Weights.load), "What each running request subtracts from a node's routing score."
     )
     weight_distance: float = setting(
         WEIGHT,
         str(Weights.distance),
-        "In choosing a source: the requests of load that a step further away is worth.",
+        "When choosing a node to read from, another host counts as N requests, and another zone as 2N.",
     )
 
     def __post_init__(self) -> None:
@@ -134,49 +153,61 @@ class NodeSettings(DaemonSettings):
     listen: Address = setting(ADDRESS, "127.0.0.1:7410", "Serves other nodes over gRPC.")
     http: Address = setting(ADDRESS, "127.0.0.1:7411", "Serves /metrics, /healthz and /readyz.")
     advertise: Address = setting(
-        ADDRESS, Derived("--listen", lambda above: above["listen"]), "Where other nodes reach this one."
+        ADDRESS,
+        Derived("--listen", lambda above: above["listen"]),
+        "The address at which other nodes reach this one.",
     )
     routers: Sequence[Address] = setting(
         repeated(ADDRESS),
         None,
-        "A name may stand for several. Without one, the node is a local cache.",
+        "A router, or a DNS name for several. Without a router, the node is a local cache.",
         "router",
     )
     state_dir: Path = setting(
-        DIRECTORY, str(DEFAULT_STATE_DIR), "Holds the pool. Put it on tmpfs, one node to a folder."
+        DIRECTORY,
+        str(DEFAULT_STATE_DIR),
+        "The folder for the host pool. Put it on tmpfs, and give each node its own.",
     )
     socket: Path = setting(
         FILE,
         Derived(f"{SOCKET_NAME} in --state-dir", lambda above: above["state_dir"] / SOCKET_NAME),
-        "Serves engines.",
+        "The Unix socket to which engines connect.",
     )
     file_mode: str = setting(
         choice("600", "660", "666"),
         "600",
-        "The mode of the socket and the pool: for the node's user, its group too, or anyone.",
+        "Who may use the socket and the pool: the node's user (600), its group too (660) or anyone (666).",
     )
     host_pool_bytes: int = setting(
-        SIZE, "1GiB", "Memory for the pages of all models, taken at start.", "host-pool"
+        SIZE,
+        "1GiB",
+        "Host memory for the pages of all models. The node allocates it at its start.",
+        "host-pool",
     )
     gpu_pool_bytes: Mapping[str, int] = setting(
-        keyed(DEVICE, SIZE), None, "Memory on a GPU, as in cuda:0=8GiB. It needs torch.", "gpu-pool"
+        keyed(DEVICE, SIZE), None, "Memory for pages on a GPU, as in cuda:0=8GiB. It needs torch.", "gpu-pool"
     )
     disk_pool_bytes: Mapping[Path, int] = setting(
-        keyed(DIRECTORY, SIZE), None, "One folder for the pages that memory evicts.", "disk-pool"
+        keyed(DIRECTORY, SIZE),
+        None,
+        "One folder, and its size, for pages that are evicted from memory.",
+        "disk-pool",
     )
     numa_node: int | None = setting(
         NUMA_NODE, None, "Run on this NUMA node's CPUs, and keep the host pool in its memory."
     )
-    start_empty: bool = setting(SWITCH, "false", "Discard the pages that the last run left.")
+    start_empty: bool = setting(SWITCH, "false", "Discard the pages and pins that the last run left.")
     release_on_stop: bool = setting(
-        SWITCH, "false", "Free the host pool at a stop, in place of keeping it for a restart."
+        SWITCH, "false", "Free the host pool at a clean stop, instead of keeping it for a restart."
     )
-    eviction: str = setting(choice("lru", "frequency"), "lru", "Which pages go first.")
+    eviction: str = setting(
+        choice("lru", "frequency"), "lru", "The policy that chooses which pages a full pool evicts."
+    )
     quota_bytes: Mapping[str, int] = setting(
         keyed(NAME, SIZE), None, "The most memory that a tenant's pages may take.", "tenant-quota"
     )
     client_listen: Address | None = setting(
-        ADDRESS, None, "Serves clients that cannot reach the socket, with pages in the stream."
+        ADDRESS, None, "Serves clients that cannot reach the socket, and sends their pages over gRPC."
     )
     verify_checksums: bool = setting(
         SWITCH,
@@ -187,15 +218,17 @@ class NodeSettings(DaemonSettings):
     transport: str = setting(
         choice("ucx", "tcp"),
         "ucx",
-        "With tcp, links to nodes that have it too use the kernel's TCP directly.",
+        "How pages move between nodes. Two nodes that both have tcp use plain TCP, and others use UCX.",
     )
     tcp_port: int = setting(
         PORT,
         Derived("--listen's port + 2", lambda above: (above["listen"].port + 2) % (1 << 16)),
-        "Where --transport tcp takes links, on --listen's host. 0 takes any free port.",
+        "The port for --transport tcp, on the host of --listen. 0 takes any free port.",
     )
     allow_plaintext_pages: bool = setting(
-        SWITCH, "false", "With --transport tcp and TLS, still use UCX for peers that have only that."
+        SWITCH,
+        "false",
+        "With --transport tcp and TLS, allow unencrypted UCX links to nodes that have only UCX.",
     )
     require_rdma: bool = setting(
         SWITCH, "false", "Refuse to start without RDMA, and refuse each link that would use TCP."
@@ -213,19 +246,38 @@ class NodeSettings(DaemonSettings):
     def may_use_ucx(self) -> bool:
         return self.transport == "ucx" or not self.tls_ca or self.allow_plaintext_pages
 
-    span_gaps: bool = setting(SWITCH, "false", "Let owners send across small gaps in place of packing pages.")
-    host: str = setting(TEXT, "", "Sources on the same host are preferred.", "host-label")
-    zone: str = setting(TEXT, "", "Then those in the same zone.", "zone-label")
+    span_gaps: bool = setting(
+        SWITCH,
+        "false",
+        "Let other nodes send scattered pages with the small gaps between them, instead of packing them.",
+    )
+    host: str = setting(
+        TEXT, "", "This node's machine. Reading from a node with the same label is preferred.", "host-label"
+    )
+    zone: str = setting(
+        TEXT, "", "This node's zone. After the same host, the same zone is preferred.", "zone-label"
+    )
     engine_urls: Sequence[str] = setting(
-        repeated(HTTP_URL, _BEFORE_URL), None, "Where gateways reach each of its engines.", "engine-url"
+        repeated(HTTP_URL, _BEFORE_URL),
+        None,
+        "The URL at which gateways reach one of this node's engines.",
+        "engine-url",
     )
-    engine_model: str = setting(NAME, "", "The model that they serve, if no connector says so.")
+    engine_model: str = setting(
+        NAME, "", "The model that this node's engines serve, if no connector reports it."
+    )
     engine_events: Sequence[str] = setting(
-        repeated(TEXT, _BEFORE_URL), None, "The ZMQ endpoint of each one's KV events, in the same order."
+        repeated(TEXT, _BEFORE_URL),
+        None,
+        "The ZMQ endpoint of each engine's KV events, in the order of --engine-url.",
     )
-    engine_events_bind: bool = setting(SWITCH, "false", "Listen there, for an engine that connects.")
+    engine_events_bind: bool = setting(
+        SWITCH, "false", "Listen at --engine-events instead of connecting, for an engine that connects."
+    )
     engine: str = setting(
-        choice(*EVENT_HASH_PARTS), "vllm", "Whose events they are, if no connector says so."
+        choice(*EVENT_HASH_PARTS),
+        "vllm",
+        "The kind of engine that sends the KV events, if no connector reports it.",
     )
 
     def __post_init__(self) -> None:
@@ -248,36 +300,49 @@ class NodeSettings(DaemonSettings):
 class GatewaySettings(DaemonSettings):
     listen: Address = setting(ADDRESS, "127.0.0.1:8080", "Takes OpenAI requests. The engines check API keys.")
     http: Address = setting(
-        ADDRESS, "127.0.0.1:7431", "Serves /metrics, /healthz, /readyz, and its status and plans as JSON."
+        ADDRESS,
+        "127.0.0.1:7431",
+        "Serves /metrics, /healthz, /readyz, and the JSON API for status and explain.",
     )
     https: Address | None = setting(
-        ADDRESS, None, "With TLS on, status and plans are served here, and only here."
+        ADDRESS, None, "With TLS on, the JSON API is served only at this address."
     )
     picker_listen: Address | None = setting(
         ADDRESS, None, "Serves Envoy as an Endpoint Picker. Like --listen, it takes no token."
     )
     routers: Sequence[Address] = setting(
-        repeated(ADDRESS), None, "A name may stand for several. Without one, it routes by affinity.", "router"
+        repeated(ADDRESS),
+        None,
+        "A router, or a DNS name for several. Without one, a prompt goes where its prefix went before.",
+        "router",
     )
     engine_urls: Sequence[str] = setting(
-        repeated(HTTP_URL), None, "An engine, beside those that the nodes name.", "engine-url"
+        repeated(HTTP_URL), None, "An engine to use in addition to those that the nodes report.", "engine-url"
     )
     prefill_urls: Sequence[str] = setting(
         repeated(HTTP_URL), None, "An engine that computes prompts for the others to decode.", "prefill-url"
     )
-    tenant: str = setting(NAME, "", "Of the engines that nodes name, it uses only this tenant's.")
+    tenant: str = setting(NAME, "", "Of the engines that nodes report, use only those of this tenant.")
     engine_key_file: Path | None = setting(
-        FILE, None, "The engines' API key, for its own checks. Requests always keep their caller's."
+        FILE,
+        None,
+        "The engines' API key, for the gateway's own checks. A forwarded request keeps its caller's key.",
     )
     tokenizers: Sequence[str] = setting(
         repeated(NAME),
         None,
-        "Tokenize here, which is quicker than in the engines: a hub id or folder, or MODEL=that.",
+        "Tokenize in the gateway, which is quicker than in engines. Give a hub id or folder, or MODEL=ID.",
         "tokenizer",
     )
-    weight_cache: float = setting(WEIGHT, "32", "How many tokens of queue it accepts to save computing one.")
-    max_requests: int = setting(COUNT, "4096", "Requests in flight. Further ones get 429.")
-    max_body_bytes: int = setting(SIZE, "32MiB", "A larger request gets 413.", "max-body")
+    weight_cache: float = setting(
+        WEIGHT, "32", "How many queued tokens a request may wait behind to avoid computing one token."
+    )
+    max_requests: int = setting(
+        COUNT, "4096", "The most requests in flight. Further requests get status 429."
+    )
+    max_body_bytes: int = setting(
+        SIZE, "32MiB", "The largest request body. A larger request gets status 413.", "max-body"
+    )
     engine_timeout_s: float = setting(
         DURATION, "10m", "The longest that an engine may be silent during a request.", "engine-timeout"
     )
