@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -27,6 +28,7 @@ from kvrouterd_client._protocol.wire import POOL_SHIFT, Integers
 log = logging.getLogger(__name__)
 
 _COPY_THREADS = 2
+_FAILURE_MEMORY_S = 60
 
 
 class Pools:
@@ -40,7 +42,12 @@ class Pools:
             self.ledgers[1 + len(devices)] = disk.ledger
         self._memories = [host.pages, *(device.memory for device in devices)]
         self.threads = ThreadPoolExecutor(_COPY_THREADS, "kvrouterd-copy")
-        self.ledger_failure = ""
+        self._ledger_error, self._ledger_failed_at_s = "", 0.0
+
+    @property
+    def ledger_failure(self) -> str:
+        """Why a write in the state folder has failed in the last minute, if one has."""
+        return self._ledger_error if time.monotonic() - self._ledger_failed_at_s < _FAILURE_MEMORY_S else ""
 
     def view(self, offset: int, size_bytes: int) -> Any:
         """Bytes in memory: a numpy array in the host pool, and a torch tensor in another."""
@@ -107,7 +114,7 @@ class Pools:
         except OSError as error:
             if not self.ledger_failure:
                 log.warning("some pages will not survive a restart: --state-dir: %s", error.strerror)
-            self.ledger_failure = str(error.strerror)
+            self._ledger_error, self._ledger_failed_at_s = str(error.strerror), time.monotonic()
 
 
 @contextmanager
