@@ -1,17 +1,20 @@
 """The TensorRT-LLM connector against real nodes. The engine is a stand-in."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.connectors.trtllm_engine import (
     BUFFER_BYTES,
     EAGLE,
     PAGE_TOKENS,
     Executor,
-    install_stand_ins,
     new_tokens,
+    speculation,
 )
+from tests.connectors.trtllm_interface import install_stand_ins
 from tests.support import MIB, claimed, eventually, kill, moved
 
 LAYER_BYTES = 2 * BUFFER_BYTES
@@ -21,7 +24,7 @@ WINDOWED = [(20, (0, 2)), (None, (1, 3))]
 
 @pytest.fixture
 def start(monkeypatch):
-    install_stand_ins(monkeypatch)
+    install_stand_ins(monkeypatch.setitem)
     executors = []
 
     def start(*arguments, **options):
@@ -128,6 +131,8 @@ def test_attention_dp_ranks_share_with_a_single_rank(fleet, start):
         {"dtype": "bfloat16"},
         {"cache": {"dtype": "fp8"}},
         {"ranks": 2},
+        {"model_kwargs": {"rope_theta": 5}},
+        {"force_dynamic_quantization": True},
     ],
     ids=str,
 )
@@ -137,14 +142,85 @@ def test_engines_that_differ_share_nothing(fleet, start, difference):
     assert start(fleet.a, **difference).serve(tokens) == (0, True)
 
 
+def write_model(folder, weights=b"weights", name="config.json", **config):
+    folder.mkdir(exist_ok=True)
+    (folder / "model.safetensors").write_bytes(weights)
+    (folder / name).write_text(json.dumps(config))
+    return str(folder)
+
+
+def test_a_draft_that_is_retrained_in_place_gets_no_old_pages(fleet, start, tmp_path):
+    def engine(weights, folder="draft"):
+        config = speculation("EAGLE3_ONE_MODEL", speculative_model=write_model(tmp_path / folder, weights))
+        return start(fleet.a, groups=FULL, speculative_config=config)
+
+    tokens = new_tokens(3)
+    engine(b"first").serve(tokens)
+    assert engine(b"first", folder="copy").serve(tokens) == (3 * PAGE_TOKENS, True)
+    assert engine(b"second").serve(tokens) == (0, True)
+
+
+def test_an_adapter_named_at_start_is_known_by_its_content(fleet, start, tmp_path):
+    def engine(weights):
+        folder = write_model(tmp_path, weights, "adapter_config.json")
+        return start(fleet.a, lora_config=SimpleNamespace(lora_dir=[folder]))
+
+    tokens = new_tokens(3)
+    engine(b"first").serve(tokens)
+    assert engine(b"first").serve(tokens) == (3 * PAGE_TOKENS, True)
+    assert engine(b"second").serve(tokens) == start(fleet.a).serve(tokens) == (0, True)
+
+
+@pytest.mark.parametrize("name", ["config.json", "hf_quant_config.json"])
+def test_an_edited_configuration_shares_nothing_under_one_revision(fleet, start, tmp_path, name):
+    tokens = new_tokens(3)
+    start(fleet.a, model=write_model(tmp_path, name=name, value=1)).serve(tokens)
+    assert start(fleet.a, model=str(tmp_path)).serve(tokens) == (3 * PAGE_TOKENS, True)
+    assert start(fleet.a, model=write_model(tmp_path, name=name, value=2)).serve(tokens) == (0, True)
+
+
+@pytest.mark.parametrize(("rope", "shared_pages"), [("yarn", 3), ("longrope", 0), ("dynamic", 0)])
+def test_the_longest_sequence_matters_only_where_rope_uses_it(fleet, start, tmp_path, rope, shared_pages):
+    model, tokens = write_model(tmp_path, rope_scaling={"rope_type": rope}), new_tokens(3)
+    start(fleet.a, model=model).serve(tokens)
+    assert start(fleet.a, model=model, max_seq_len=8192).serve(tokens) == (shared_pages * PAGE_TOKENS, True)
+
+
+def test_full_layers_are_not_shared_across_the_windows_of_other_layers(fleet, start):
+    tokens, wider = new_tokens(4), [(28, (0, 2)), (None, (1, 3))]
+    start(fleet.a, groups=WINDOWED).serve(tokens, alter=True)
+    assert start(fleet.a, groups=wider).serve(tokens) == (0, True)
+    assert start(fleet.a, groups=wider).serve(tokens) == (4 * PAGE_TOKENS, True)
+
+
+def test_buffers_that_the_layout_lists_as_replicated_are_loaded(fleet, start):
+    engine, tokens = start(fleet.a, groups=FULL, replicated=True), new_tokens(3)
+    engine.serve(tokens)
+    assert engine.serve(tokens) == (3 * PAGE_TOKENS, True)
+
+
+@pytest.mark.parametrize("key", ["vision_config", "index_topk"])
+def test_the_first_manager_is_refused_for_state_that_it_hides(fleet, start, tmp_path, key):
+    model, tokens = write_model(tmp_path, **{key: 1}), new_tokens(1)
+    with pytest.raises(ValueError, match=f"use_kv_cache_manager_v2 for a model with {key}"):
+        start(fleet.a, model=model)
+    assert start(fleet.a, model=model, groups=FULL).serve(tokens, py_multimodal_data={}) == (0, True)
+    assert start(fleet.a, model=model, groups=FULL).serve(tokens) == (PAGE_TOKENS, True)
+
+
 def test_what_tokens_do_not_name_is_kept_apart(fleet, start):
     engine, tokens = start(fleet.a), new_tokens(3)
     engine.serve(tokens, lora_task_id=0)
     engine.serve(tokens, multimodal_hashes=[[1] * 8])
+    engine.serve(tokens, py_multimodal_data={"image": "one that could not be hashed"})
+    engine.serve(tokens, multimodal_embedding=torch.zeros(2, 2))
+    engine.serve(tokens, prompt_vocab_size=4)
+    engine.serve(tokens, position_ids=list(range(5, 5 + len(tokens))))
     engine.serve(tokens, cache_salt="theirs")
     assert engine.serve(tokens) == (0, True)
     assert engine.serve(tokens, lora_task_id=0) == (0, True)
     assert engine.serve(tokens, return_context_logits=True) == (0, True)
+    assert engine.serve(tokens, py_return_context_logits=True) == (0, True)
     assert engine.serve(tokens, cache_salt="theirs") == (3 * PAGE_TOKENS, True)
 
 
@@ -185,10 +261,15 @@ def test_nodes_that_die_around_an_offer(cluster, start):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"pipeline_parallel_size": 2}, "no pipeline"),
-        ({"sparse_attention_config": object()}, "sparse attention"),
-        ({"cache": {"max_attention_window": [128]}}, "use_kv_cache_manager_v2"),
-        ({"speculative_config": SimpleNamespace(lookahead=None)}, "only one-model"),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
+        ({"sparse_attention_config": object()}, "sparse_attention_config"),
+        ({"kv_cache_compression_config": object()}, "kv_cache_compression_config"),
+        ({"ray_worker_extension_cls": "updates.Weights"}, "ray_worker_extension_cls"),
+        ({"cache": {"sink_token_length": 4}}, "sink_token_length"),
+        ({"checkpoint_loader": object(), "options": {"revision": ""}}, "checkpoint_loader"),
+        ({"lora_config": SimpleNamespace(lora_dir=["no/adapter"])}, "lora_config.lora_dir"),
+        ({"cache": {"max_attention_window": [128]}}, "use_kv_cache_manager_v2 for .*max_attention_window"),
+        ({"speculative_config": speculation("NGRAM")}, "speculative_config.*only one-model"),
         ({"options": {"adress": ""}}, "did you mean 'address'"),
     ],
 )

@@ -10,92 +10,111 @@ import json
 import os
 import pickle
 import random
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
+from tests.connectors.trtllm_interface import (
+    UTILS,
+    KvCacheBufferRef,
+    KvCacheLayerGroupLayout,
+    KvCacheLayout,
+    KvCacheRegion,
+    RequestData,
+    SchedulerOutput,
+)
 from tests.support import eventually
 
 PAGE_TOKENS, SLOTS, BUFFER_BYTES = 8, 40, 64
 ROLES = ("key", "value")
 
 
-class Half:
-    def __init__(self, llm_args):
-        self._llm_args, self._metadata = llm_args, None
-
-    def bind_connector_meta(self, metadata):
-        self._metadata = metadata
-
-    def get_connector_meta(self):
-        return self._metadata
-
-    def take_failed_load_requests(self):
-        return set()
+def speculation(mode, **fields):
+    spec_dec_mode = SimpleNamespace(
+        name=mode,
+        is_mtp_one_model=lambda: mode == "MTP",
+        is_eagle3_one_model=lambda: mode == "EAGLE3_ONE_MODEL",
+    )
+    return SimpleNamespace(lookahead=1, spec_dec_mode=spec_dec_mode, **fields)
 
 
-UTILS = SimpleNamespace(rank=0, mpi_rank=lambda: UTILS.rank)
-SPECULATIVE = SimpleNamespace(
-    draft_prompt_lookahead=lambda config: config.lookahead,
-    get_num_spec_layers=lambda config: 1,
-    should_use_separate_draft_kv_cache=lambda config: False,
-)
-STAND_INS = {
-    "tensorrt_llm": SimpleNamespace(__version__="stand-in"),
-    "tensorrt_llm._utils": UTILS,
-    "tensorrt_llm._torch": SimpleNamespace(speculative=SPECULATIVE),
-    "tensorrt_llm._torch.pyexecutor.connectors.kv_cache_connector": SimpleNamespace(
-        KvCacheConnectorScheduler=Half, KvCacheConnectorWorker=Half
-    ),
-}
-EAGLE = SimpleNamespace(lookahead=1, spec_dec_mode=SimpleNamespace(name="EAGLE3_ONE_MODEL"))
+EAGLE = speculation("EAGLE3_ONE_MODEL")
 
 
 def new_tokens(pages, more=3):
     return random.choices(range(50_000), k=pages * PAGE_TOKENS + more)
 
 
+def connector():
+    return importlib.import_module("kvrouterd_client.connectors.trtllm")
+
+
+def engine_arguments(cache, **arguments):
+    cache_config = {
+        "tokens_per_block": PAGE_TOKENS,
+        "dtype": "auto",
+        "enable_partial_reuse": False,
+        "max_attention_window": None,
+        "use_kv_cache_manager_v2": True,
+    }
+    defaults = {
+        "model": "org/model",
+        "revision": None,
+        "dtype": "auto",
+        "attn_backend": "TRTLLM",
+        "load_format": "auto",
+        "max_seq_len": 4096,
+        "tensor_parallel_size": 1,
+        "pipeline_parallel_size": 1,
+        "context_parallel_size": 1,
+        "enable_attention_dp": False,
+        "sparse_attention_config": None,
+        "speculative_config": None,
+        "cache_transceiver_config": None,
+        "kv_cache_config": SimpleNamespace(**cache_config | cache),
+    }
+    return SimpleNamespace(**defaults | arguments)
+
+
+def new_worker(address, rank, arguments, options):
+    UTILS.rank = rank
+    options = {"address": address, "revision": "1", "lookup_timeout": 5, **(options or {})}
+    # A copy, because changing the real one can crash a gRPC thread that is reading it.
+    with mock.patch.object(os, "environ", os.environ | {"KVROUTERD_CONNECTOR": json.dumps(options)}):
+        return connector().KvrouterdWorker(arguments)
+
+
+def layout_of(groups, memory, replicated=False):
+    """With `replicated`, each layer's second buffer is listed apart, as a sparse index would be."""
+    described = []
+    for index, ((window, layers), tensor) in enumerate(zip(groups, memory, strict=True)):
+        buffers = [KvCacheBufferRef(layer, role) for layer in layers for role in ROLES]
+        group = KvCacheLayerGroupLayout(index, layers, window, [KvCacheRegion(buffers, tensor.flatten(1))])
+        if replicated:
+            regions = [
+                KvCacheRegion([buffer], tensor.flatten(1, 2)[:, at]) for at, buffer in enumerate(buffers)
+            ]
+            group.regions, group.replicated_regions = regions[::2], regions[1::2]
+        described.append(group)
+    return KvCacheLayout(PAGE_TOKENS, described)
+
+
 class Executor:
     """`groups` has each layer group's window and layers. Without it, this is the first cache manager."""
 
-    def __init__(self, node, ranks=1, groups=None, options=None, cache=None, **arguments):
+    def __init__(self, node, ranks=1, groups=None, options=None, cache=None, replicated=False, **arguments):
+        self.replicated = replicated
         self.is_v2, self.groups = groups is not None, groups or [(None, (0, 1, 2))]
-        cache_config = {
-            "tokens_per_block": PAGE_TOKENS,
-            "dtype": "auto",
-            "enable_partial_reuse": False,
-            "max_attention_window": None,
-            "use_kv_cache_manager_v2": self.is_v2,
-        }
-        defaults = {
-            "model": "org/model",
-            "revision": None,
-            "dtype": "auto",
-            "attn_backend": "TRTLLM",
-            "load_format": "auto",
-            "max_seq_len": 4096,
-            "tensor_parallel_size": ranks,
-            "pipeline_parallel_size": 1,
-            "context_parallel_size": 1,
-            "enable_attention_dp": False,
-            "sparse_attention_config": None,
-            "speculative_config": None,
-            "kv_cache_config": SimpleNamespace(**cache_config | (cache or {})),
-        }
-        self.arguments = SimpleNamespace(**defaults | arguments)
+        cache = {"use_kv_cache_manager_v2": self.is_v2, **(cache or {})}
+        self.arguments = engine_arguments(cache, **{"tensor_parallel_size": ranks} | arguments)
         self.draft_layer = self.arguments.speculative_config and max(max(each) for _, each in self.groups)
         self.workers, self.memory, self.requests = [], [], 0
-        connector = importlib.import_module("kvrouterd_client.connectors.trtllm")
-        options = {"address": node.address, "revision": "1", "lookup_timeout": 5, **(options or {})}
-        self.scheduler = connector.KvrouterdScheduler(self.arguments)
-        for UTILS.rank in range(ranks):
-            # A copy, because changing the real one can crash a gRPC thread that is reading it.
-            with mock.patch.object(os, "environ", os.environ | {"KVROUTERD_CONNECTOR": json.dumps(options)}):
-                worker = connector.KvrouterdWorker(
-                    copy.copy(self.arguments) if UTILS.rank else self.arguments
-                )
+        self.scheduler = connector().KvrouterdScheduler(self.arguments)
+        for rank in range(ranks):
+            worker = new_worker(
+                node.address, rank, copy.copy(self.arguments) if rank else self.arguments, options
+            )
             self.workers.append(worker)
             self._register(worker)
 
@@ -107,16 +126,7 @@ class Executor:
         if not self.is_v2:
             worker.register_kv_caches(memory[0].view(torch.float16))
             return
-        groups = []
-        for index, (window, layers) in enumerate(self.groups):
-            buffers = [SimpleNamespace(layer_id=layer, role=role) for layer in layers for role in ROLES]
-            region = SimpleNamespace(buffers=buffers, as_tensor=lambda index=index: memory[index].flatten(1))
-            groups.append(
-                SimpleNamespace(layer_group_id=index, layer_ids=layers, window_size=window, regions=[region])
-            )
-        worker.register_kv_cache_layout(
-            SimpleNamespace(tokens_per_block=PAGE_TOKENS, groups=groups, dtype=torch.float16)
-        )
+        worker.register_kv_cache_layout(layout_of(self.groups, memory, self.replicated))
 
     def close(self):
         for worker in self.workers:
@@ -177,14 +187,14 @@ class Executor:
                 self._write(tokens, slots, [range(first, local // PAGE_TOKENS) for first in live])
             # The delta never restates a page that the window has passed, though others now use its slot.
             self._write(tokens[::-1], slots, [range(first) for first in live])
-            data = SimpleNamespace(
+            data = RequestData(
                 request_id=request.request_id,
                 new_block_ids=new[0] if len(new) == 1 else [],
                 new_block_ids_by_layer_group=new if self.is_v2 else [],
                 computed_position=position - taken * is_new,
                 num_scheduled_tokens=end - position,
             )
-            output = SimpleNamespace(new_requests=[data] * is_new, cached_requests=[data] * (not is_new))
+            output = SchedulerOutput(new_requests=[data] * is_new, cached_requests=[data] * (not is_new))
             metadata = pickle.dumps(self.scheduler.build_connector_meta(output))
             for worker in self.workers:
                 worker.bind_connector_meta(pickle.loads(metadata))
@@ -225,8 +235,3 @@ class Executor:
                         )
                         expected = torch.frombuffer(bytearray(kv), dtype=torch.uint8).view(2, -1)
                         yield memory[group][slots[group][page], index], expected
-
-
-def install_stand_ins(monkeypatch):
-    for name, module in STAND_INS.items():
-        monkeypatch.setitem(sys.modules, name, module)

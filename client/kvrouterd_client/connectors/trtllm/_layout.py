@@ -1,5 +1,6 @@
 """TensorRT-LLM's KV cache as pools, and the work of one forward pass on them."""
 
+import hashlib
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -34,31 +35,43 @@ class Plan:
     saves: dict[int, list[Run]] = field(default_factory=dict)
 
 
+def layers_of_group(group: Any) -> dict[int, dict[str, Any]]:
+    """Views of a layer group's bytes, by layer and role."""
+    layers: dict[int, dict[str, Any]] = {}
+    # Some revisions list apart the buffers that are the same on every rank.
+    for region in (*group.regions, *getattr(group, "replicated_regions", ())):
+        # The engine joins buffers into a region only if they are of one size.
+        memory, start = region.as_tensor().unflatten(1, (len(region.buffers), -1)), 0
+        for layer, buffers in groupby(region.buffers, lambda buffer: buffer.layer_id):
+            roles = [buffer.role for buffer in buffers]
+            layers.setdefault(layer, {})["+".join(roles)] = memory[:, start : start + len(roles)]
+            start += len(roles)
+    return layers
+
+
 def pools_of_layout(layout: Any, draft_layers: int) -> dict[Part, Pool]:
     """The draft's layers are the last ones, and share their slots with the target's."""
-    numbers = sorted(layer for group in layout.groups for layer in group.layer_ids)
+    windows = {layer: group.window_size for group in layout.groups for layer in group.layer_ids}
+    numbers = sorted(windows)
     drafts = set(numbers[len(numbers) - draft_layers :])
     layers: dict[Part, dict[int, dict[str, Any]]] = {}
     for group in layout.groups:
-        for region in group.regions:
-            # The engine joins buffers into a region only if they are of one size.
-            memory, start = region.as_tensor().unflatten(1, (len(region.buffers), -1)), 0
-            for layer, buffers in groupby(region.buffers, lambda buffer: buffer.layer_id):
-                roles, is_draft = [buffer.role for buffer in buffers], layer in drafts
-                # Named by window, since a draft may renumber the groups.
-                name = f"{'draft' if is_draft else 'target'}/{group.window_size or 'full'}"
-                part = Part(name, group.layer_group_id, is_draft, group.window_size)
-                if any(other.name == name and other.group != part.group for other in layers):
-                    part = part._replace(name=f"{name}/{part.group}")
-                parts = layers.setdefault(part, {}).setdefault(layer, {})
-                parts["+".join(roles)] = memory[:, start : start + len(roles)]
-                start += len(roles)
+        for layer, buffers in layers_of_group(group).items():
+            # Named by window, since a draft may renumber the groups.
+            name = f"{'draft' if layer in drafts else 'target'}/{group.window_size or 'full'}"
+            part = Part(name, group.layer_group_id, layer in drafts, group.window_size)
+            if any(other.name == name and other.group != part.group for other in layers):
+                part = part._replace(name=f"{name}/{part.group}")
+            layers.setdefault(part, {})[layer] = buffers
+    # A layer's KV also depends on the windows of the layers before it.
+    target_windows = [windows[layer] or 0 for layer in numbers if layer not in drafts]
+    kv_format = {
+        "kv_dtype": getattr(layout, "dtype", None),
+        "windows": hashlib.sha256(repr(target_windows).encode()).hexdigest()[:16],
+    }
     return {
         part: Pool(
-            each,
-            layout.tokens_per_block,
-            domain="draft" if part.is_draft else "target",
-            kv_format={"kv_dtype": layout.dtype},
+            each, layout.tokens_per_block, domain="draft" if part.is_draft else "target", kv_format=kv_format
         )
         for part, each in layers.items()
     }

@@ -13,7 +13,17 @@ from kvrouterd_client.connectors.trtllm._layout import Part, Plan, Run
 from kvrouterd_client.connectors.trtllm._worker import KvrouterdWorker, workers_by_arguments
 
 # With any of these, the tokens do not name the KV. An adapter's id means other weights on another server.
-_UNNAMED_INPUTS = ("lora_task_id", "prompt_vocab_size", "multimodal_hashes", "multimodal_positions")
+_UNNAMED_INPUTS = (
+    "lora_task_id",
+    "prompt_vocab_size",
+    "position_ids",
+    "multimodal_hashes",
+    "multimodal_positions",
+    "multimodal_embedding",
+    "py_multimodal_data",
+)
+# A request with any of these computes its whole prompt.
+_MUST_COMPUTE = ("py_connector_load_failed", "return_context_logits", "py_return_context_logits")
 
 
 @dataclass
@@ -59,9 +69,7 @@ class KvrouterdScheduler(KvCacheConnectorScheduler):
         self._forget(request.request_id)
         worker = self._worker
         # The engine sizes its cache with trial requests, before it registers one.
-        if not worker.parts or any(
-            getattr(request, name, None) not in (None, []) for name in _UNNAMED_INPUTS
-        ):
+        if not worker.parts or any(_is_set(getattr(request, name, None)) for name in _UNNAMED_INPUTS):
             return 0, False
         tokens, page_tokens = request.get_tokens(0), self._page_tokens
         hashes = page_hashes(tokens, page_tokens, salt=_salt(request))
@@ -72,9 +80,7 @@ class KvrouterdScheduler(KvCacheConnectorScheduler):
         first, partial = divmod(num_computed_tokens, page_tokens)
         # The engine must be left a token to compute.
         end = (len(tokens) - max(1, worker.lookahead_tokens)) // page_tokens
-        must_compute = any(
-            getattr(request, name, False) for name in ("py_connector_load_failed", "return_context_logits")
-        )
+        must_compute = any(getattr(request, name, False) for name in _MUST_COMPUTE)
         if partial or end <= first or must_compute:
             return 0, False
         needs = [
@@ -170,6 +176,11 @@ def _whole_run(state: _Request, part: Part, pages: range, page_tokens: int) -> R
             f"the engine took pages {pages.start} to {pages[-1]}, but lacks slots in {part.name}"
         )
     return run
+
+
+def _is_set(value: Any) -> bool:
+    """An adapter's id may be 0, and a tensor has no truth value."""
+    return bool(value) if isinstance(value, list | dict) else value is not None
 
 
 def _salt(request: Any) -> bytes:

@@ -1,23 +1,24 @@
 """The half of the connector that runs on every rank, and moves its pages."""
 
-import json
-import os
 from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 from weakref import WeakValueDictionary
 
-import tensorrt_llm
 from tensorrt_llm._torch.pyexecutor.connectors.kv_cache_connector import KvCacheConnectorWorker
 from tensorrt_llm._utils import mpi_rank
 
 from kvrouterd_client.connectors._core import Settings, Tracker, log
-from kvrouterd_client.connectors._core_namespace import Namespace
 from kvrouterd_client.connectors._pools import Pool, Pools
+from kvrouterd_client.connectors.trtllm._arguments import (
+    check_arguments,
+    check_first_manager,
+    draft_format,
+    read_options,
+    shared_draft,
+    target_namespace,
+)
 from kvrouterd_client.connectors.trtllm._layout import Part, Plan, pools_of_layout, pools_of_tensor
-
-# The engine's connector configuration has no room for a connector's own options.
-_OPTIONS_VARIABLE = "KVROUTERD_CONNECTOR"
 
 # The engine builds both halves from one `llm_args`, and only the worker sees the tensors.
 workers_by_arguments: "WeakValueDictionary[int, KvrouterdWorker]" = WeakValueDictionary()
@@ -30,11 +31,12 @@ class KvrouterdWorker(KvCacheConnectorWorker):
 
     def __init__(self, llm_args: Any) -> None:
         super().__init__(llm_args)
-        if llm_args.pipeline_parallel_size > 1 or llm_args.context_parallel_size > 1:
-            raise ValueError("the kvrouterd connector supports no pipeline or context parallelism")
-        if llm_args.sparse_attention_config:
+        settings = Settings.parse(read_options())
+        check_arguments(llm_args, settings)
+        if not (draft := shared_draft(llm_args.speculative_config)):
             raise ValueError(
-                "kvrouterd does not support sparse attention, whose index may lie outside the pages"
+                "in speculative_config, kvrouterd supports only one-model MTP and EAGLE3 drafts "
+                "that share the target's cache"
             )
         if llm_args.kv_cache_config.enable_partial_reuse:
             log.warning(
@@ -48,18 +50,10 @@ class KvrouterdWorker(KvCacheConnectorWorker):
             and getattr(llm_args.kv_cache_config, "use_kv_cache_manager_v2", False) is True
             and hasattr(KvCacheConnectorWorker, "take_failed_load_requests")
         )
-        settings = _settings()
-        namespace = Namespace.of(settings, str(llm_args.model), llm_args.revision).with_format(
-            engine=f"trtllm-{tensorrt_llm.__version__}",
-            dtype=llm_args.dtype,
-            kv_quantization=llm_args.kv_cache_config.dtype,
-            attention=llm_args.attn_backend,
-            load_format=llm_args.load_format,
-            overrides=json.dumps(getattr(llm_args, "model_kwargs", None), sort_keys=True, default=str),
-        )
-        self.pools = Pools(settings, namespace, shard)
+        self.pools = Pools(settings, target_namespace(llm_args, settings), shard)
         self.parts: list[Part] = []
-        self.draft_layers, self.lookahead_tokens, self._draft_format = _draft(llm_args.speculative_config)
+        self.draft_layers, self.lookahead_tokens = draft
+        self._draft_format = draft_format(llm_args.speculative_config, settings)
         self.has_second_manager = False
         self._saves: Tracker[int] = Tracker("store", self.pools.statistics)
         self._finishing: set[int] = set()
@@ -67,13 +61,10 @@ class KvrouterdWorker(KvCacheConnectorWorker):
         workers_by_arguments[id(llm_args)] = self
 
     def register_kv_caches(self, kv_cache_tensor: Any) -> None:
-        config, longest = self._llm_args.kv_cache_config, self._llm_args.max_seq_len
-        has_window = any(not longest or size < longest for size in config.max_attention_window or ())
-        has_scales = config.dtype == "nvfp4" or not kv_cache_tensor.is_floating_point()
-        if has_window or has_scales or self.draft_layers:
-            raise ValueError(
-                "kvrouterd needs use_kv_cache_manager_v2 for sliding windows, block scales and drafts"
-            )
+        config = self._llm_args.kv_cache_config
+        check_first_manager(
+            self._llm_args, has_scales=config.dtype == "nvfp4" or not kv_cache_tensor.is_floating_point()
+        )
         self._register(pools_of_tensor(kv_cache_tensor, config.tokens_per_block))
 
     def register_kv_cache_layout(self, layout: Any) -> None:
@@ -152,30 +143,5 @@ class KvrouterdWorker(KvCacheConnectorWorker):
     def _register(self, pools: dict[Part, Pool]) -> None:
         self.parts = list(pools)
         for part, pool in pools.items():
-            draft_format = self._draft_format if part.is_draft else {}
-            self.pools.add(part.name, pool._replace(kv_format={**pool.kv_format, **draft_format}))
-
-
-def _settings() -> Settings:
-    try:
-        options = json.loads(os.environ.get(_OPTIONS_VARIABLE) or "{}")
-    except ValueError as error:
-        raise ValueError(f"{_OPTIONS_VARIABLE} must be a JSON object: {error}") from None
-    if not isinstance(options, dict):
-        raise ValueError(f"{_OPTIONS_VARIABLE} must be a JSON object, not {options!r}")
-    return Settings.parse(options)
-
-
-def _draft(config: Any) -> tuple[int, int, dict[str, object]]:
-    """A draft's layers, how many tokens past a page its KV depends on, and what names it."""
-    if config is None:
-        return 0, 0, {}
-    from tensorrt_llm._torch import speculative
-
-    lookahead = getattr(speculative, "draft_prompt_lookahead", lambda _: None)(config)
-    if lookahead is None or speculative.should_use_separate_draft_kv_cache(config):
-        raise ValueError(
-            "kvrouterd supports only one-model MTP and EAGLE3 drafts that share the target's cache"
-        )
-    kv_format = {"mode": config.spec_dec_mode.name, "draft": getattr(config, "speculative_model", None)}
-    return speculative.get_num_spec_layers(config), lookahead, kv_format
+            added = self._draft_format if part.is_draft else {}
+            self.pools.add(part.name, pool._replace(kv_format={**pool.kv_format, **added}))
