@@ -13,8 +13,8 @@ from kvrouterd_client.connectors._core import Settings
 from kvrouterd_client.connectors._core_namespace import Namespace, _find, adapter_digest
 
 # The engine's connector configuration has no room for a connector's own options.
-OPTIONS_VARIABLE = "KVROUTERD_CONNECTOR"
-
+_OPTIONS_VARIABLE = "KVROUTERD_CONNECTOR"
+_ROLES = ("cache", "prefill", "decode")
 _REFUSED = {
     "sparse_attention_config": "the index of sparse attention may lie outside the pages",
     "kv_cache_compression_config": "a compressed page no longer holds the tokens that name it",
@@ -35,14 +35,17 @@ class Draft(NamedTuple):
     lookahead_tokens: int
 
 
-def read_options() -> dict[str, Any]:
+def read_options() -> tuple[str, Settings]:
+    """The server's role, and the options that all connectors have."""
     try:
-        options = json.loads(os.environ.get(OPTIONS_VARIABLE) or "{}")
+        options = json.loads(os.environ.get(_OPTIONS_VARIABLE) or "{}")
     except ValueError as error:
-        raise ValueError(f"{OPTIONS_VARIABLE} must be a JSON object: {error}") from None
+        raise ValueError(f"{_OPTIONS_VARIABLE} must be a JSON object: {error}") from None
     if not isinstance(options, dict):
-        raise ValueError(f"{OPTIONS_VARIABLE} must be a JSON object, not {options!r}")
-    return options
+        raise ValueError(f"{_OPTIONS_VARIABLE} must be a JSON object, not {options!r}")
+    if (role := options.get("role", "cache")) not in _ROLES:
+        raise ValueError(f"the kvrouterd option 'role' must be one of {', '.join(_ROLES)}, not {role!r}")
+    return role, Settings.parse(options, ignore=["role"])
 
 
 def check_arguments(llm_args: Any, settings: Settings) -> None:

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from tensorrt_llm._torch.pyexecutor.connectors.kv_cache_connector import KvCacheConnectorWorker
 from tensorrt_llm._utils import mpi_rank
 
-from kvrouterd_client.connectors._core import Settings, Tracker, log
+from kvrouterd_client.connectors._core import Tracker, log
 from kvrouterd_client.connectors._pools import Pool, Pools
 from kvrouterd_client.connectors.trtllm._arguments import (
     check_arguments,
@@ -18,6 +18,7 @@ from kvrouterd_client.connectors.trtllm._arguments import (
     shared_draft,
     target_namespace,
 )
+from kvrouterd_client.connectors.trtllm._disaggregation import check_role, install_transceiver
 from kvrouterd_client.connectors.trtllm._layout import Part, Plan, pools_of_layout, pools_of_tensor
 
 # The engine builds both halves from one `llm_args`, and only the worker sees the tensors.
@@ -31,14 +32,16 @@ class KvrouterdWorker(KvCacheConnectorWorker):
 
     def __init__(self, llm_args: Any) -> None:
         super().__init__(llm_args)
-        settings = Settings.parse(read_options())
+        role, settings = read_options()
         check_arguments(llm_args, settings)
-        if not (draft := shared_draft(llm_args.speculative_config)):
+        draft = shared_draft(llm_args.speculative_config)
+        if role == "cache" and not draft:
             raise ValueError(
-                "in speculative_config, kvrouterd supports only one-model MTP and EAGLE3 drafts "
+                "in speculative_config, kvrouterd reuses prefixes with only one-model MTP and EAGLE3 drafts "
                 "that share the target's cache"
             )
-        if llm_args.kv_cache_config.enable_partial_reuse:
+        self._reuses_prefixes = role != "decode" and draft is not None
+        if self._reuses_prefixes and llm_args.kv_cache_config.enable_partial_reuse:
             log.warning(
                 "set kv_cache_config.enable_partial_reuse to false: a partial match hides kvrouterd's"
             )
@@ -50,15 +53,26 @@ class KvrouterdWorker(KvCacheConnectorWorker):
             and getattr(llm_args.kv_cache_config, "use_kv_cache_manager_v2", False) is True
             and hasattr(KvCacheConnectorWorker, "take_failed_load_requests")
         )
-        self.pools = Pools(settings, target_namespace(llm_args, settings), shard)
-        self.parts: list[Part] = []
-        self.draft_layers, self.lookahead_tokens = draft
+        namespace = target_namespace(llm_args, settings)
         self._draft_format = draft_format(llm_args.speculative_config, settings)
+        self._restore_transceiver = None
+        if role != "cache":
+            with_draft = namespace.with_format(**self._draft_format)
+            check_role(llm_args, role, with_draft, self._reuses_prefixes)
+            self._restore_transceiver = install_transceiver(llm_args, role, settings, with_draft, shard)
+        self.pools = Pools(settings, namespace, shard)
+        self.parts: list[Part] = []
+        self.draft_layers, self.lookahead_tokens = draft or (0, 0)
         self.has_second_manager = False
         self._saves: Tracker[int] = Tracker("store", self.pools.statistics)
         self._finishing: set[int] = set()
         self._failed: set[int] = set()
         workers_by_arguments[id(llm_args)] = self
+
+    @property
+    def capacity_only(self) -> bool:
+        """The engine then makes no call for prefixes, and allows generation-only requests and any draft."""
+        return not self._reuses_prefixes
 
     def register_kv_caches(self, kv_cache_tensor: Any) -> None:
         config = self._llm_args.kv_cache_config
@@ -68,7 +82,8 @@ class KvrouterdWorker(KvCacheConnectorWorker):
         self._register(pools_of_tensor(kv_cache_tensor, config.tokens_per_block))
 
     def register_kv_cache_layout(self, layout: Any) -> None:
-        self._register(pools_of_layout(layout, self.draft_layers))
+        if self._reuses_prefixes:
+            self._register(pools_of_layout(layout, self.draft_layers))
         self.has_second_manager = True
 
     def start_load_kv(self, stream: Any) -> None:
@@ -135,6 +150,8 @@ class KvrouterdWorker(KvCacheConnectorWorker):
         self._saves.pop(request_id)
 
     def shutdown(self) -> None:
+        if self._restore_transceiver:
+            self._restore_transceiver()
         self.pools.client.close()
 
     def _plan(self) -> Plan:
