@@ -244,6 +244,14 @@ def test_what_cannot_work_is_refused_at_start(single, fleet, options, message):
         single(fleet.a, "decode", **options)
 
 
+def test_a_model_with_recurrent_state_is_refused(single, fleet):
+    manager = single(fleet.a, "decode").manager
+    with pytest.raises(ValueError, match="recurrent state"):
+        EXECUTOR_UTILS.create_kv_cache_transceiver(
+            None, None, manager, None, None, mamba_cache_manager=manager
+        )
+
+
 def test_an_engine_without_capacity_only_is_refused(single, fleet, monkeypatch):
     monkeypatch.delattr(KvCacheConnectorWorker, "capacity_only")
     with pytest.raises(ValueError, match="capacity_only"):

@@ -92,12 +92,14 @@ def target_namespace(llm_args: Any, settings: Settings) -> Namespace:
     )
 
 
-def draft_format(config: Any, settings: Settings) -> dict[str, object]:
+def draft_format(llm_args: Any, settings: Settings) -> dict[str, object]:
     """What names a draft's KV, beside the target's namespace."""
-    if config is None:
+    if (config := llm_args.speculative_config) is None:
         return {}
     # The `revision` option names the target's weights alone.
     model = getattr(config, "speculative_model", None)
+    if str(model) == str(llm_args.model):
+        model = None
     return {
         "mode": config.spec_dec_mode.name,
         "draft": model and Namespace.of(replace(settings, revision=""), str(model)).revision,

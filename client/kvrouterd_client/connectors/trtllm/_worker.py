@@ -54,7 +54,7 @@ class KvrouterdWorker(KvCacheConnectorWorker):
             and hasattr(KvCacheConnectorWorker, "take_failed_load_requests")
         )
         namespace = target_namespace(llm_args, settings)
-        self._draft_format = draft_format(llm_args.speculative_config, settings)
+        self._draft_format = draft_format(llm_args, settings)
         self._restore_transceiver = None
         if role != "cache":
             with_draft = namespace.with_format(**self._draft_format)
