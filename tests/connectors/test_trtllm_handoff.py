@@ -1,5 +1,6 @@
 """Prefill to decode with a draft, through real nodes. The engine is a stand-in."""
 
+import itertools
 import multiprocessing
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -193,12 +194,14 @@ def test_two_context_servers_may_use_one_request_id(single, fleet):
 
 def test_what_does_not_fit_fails_and_is_withdrawn(single, fleet, tmp_path):
     def error(decode, tokens):
-        decode.receive(1, tokens, prefill.prefill(1, prompt))
+        # A withdrawal looks twice, and could end a later offer with the same id.
+        decode.receive(1, tokens, prefill.prefill(next(request_ids), prompt))
         outcome = decode.decode(1)
         eventually(lambda: offered(fleet) == 0)
         assert decode.is_idle()
         return outcome
 
+    request_ids = itertools.count()
     (weights := tmp_path / "model.safetensors").write_bytes(b"first")
     drafting = {"draft": {}, "draft_model": str(tmp_path)}
     prefill, prompt = single(fleet.a, "prefill", **drafting), new_tokens(3)
