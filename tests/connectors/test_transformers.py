@@ -62,6 +62,65 @@ def test_other_weights_or_settings_miss_and_the_last_token_is_left_to_compute(co
         assert FleetCache(client, other).restore(prompt).get_seq_length() == 0
 
 
+def reused_tokens(cache, model, prompt, **options):
+    """Answers and stores a prompt, and checks the answer against a cold run."""
+    past = cache.restore(prompt, **options)
+    tokens = past.get_seq_length()
+    assert generate(model, prompt, past) == generate(model, prompt, None)
+    cache.store(prompt, past, **options)
+    return tokens
+
+
+@pytest.mark.parametrize("revision", [None, "1"])
+def test_weights_that_change_in_place_never_get_the_old_kv(connect, fleet, revision):
+    model, prompt = tiny_model(seed=2), torch.arange(33)[None]
+    cache = FleetCache(connect(fleet.a), model, revision=revision, tenant=f"in place {revision}")
+    assert [reused_tokens(cache, model, prompt) for _ in "ab"] == [0, 32]
+    old = cache.restore(prompt)
+    model.load_state_dict(tiny_model(seed=3).state_dict())
+    with pytest.raises(ValueError, match="have changed since"):
+        cache.store(prompt, old)
+    assert [reused_tokens(cache, model, prompt) for _ in "ab"] == [0, 32]
+
+
+@pytest.mark.parametrize("revision", [None, "1"])
+def test_peft_adapters_never_get_each_others_kv(connect, fleet, revision):
+    peft = pytest.importorskip("peft")
+    client, prompt = connect(fleet.a), torch.arange(33)[None]
+
+    def adapted(seed):
+        base = tiny_model()
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(base, config, "first")
+        model.add_adapter("second", config)
+        return model.eval(), FleetCache(client, model, revision=revision, tenant=f"peft {revision}")
+
+    def twice():
+        return [reused_tokens(cache, model, prompt) for _ in "ab"]
+
+    model, cache = adapted(1)
+    assert twice() == [0, 32]
+    model.set_adapter("second")
+    assert twice() == [0, 32]
+    with model.disable_adapter():
+        assert twice() == [0, 32]
+    model, cache = adapted(1)
+    assert twice() == [32, 32]
+    model, cache = adapted(2)
+    assert twice() == [0, 32]
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    with pytest.raises(ValueError, match="prompt and prefix tuning"):
+        FleetCache(client, peft.get_peft_model(tiny_model(), tuning))
+
+
+def test_without_a_salt_a_prefix_ends_before_the_first_image(connect, fleet):
+    model, prompt = tiny_model(image_token_id=20), torch.arange(49)[None]
+    cache = FleetCache(connect(fleet.a), model)
+    assert [reused_tokens(cache, model, prompt) for _ in "ab"] == [0, 16]
+    assert [reused_tokens(cache, model, prompt, salt=b"an image's digest") for _ in "ab"] == [0, 48]
+
+
 def test_without_a_node_the_engine_runs_cold(tmp_path):
     model, prompt = tiny_model(), torch.arange(40)[None]
     with Client(f"unix:{tmp_path}/absent") as client:

@@ -11,23 +11,24 @@ import json
 from typing import Any
 
 import torch
-import xxhash
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from kvrouterd_client import Cache, Client, Group, HashRecipe, Result, Status, page_hashes
+from kvrouterd_client.connectors._transformers_model import ModelName
 
 __all__ = ["FleetCache"]
 
-# Settings that differ between copies of one model, and do not change its KV.
-_INCIDENTAL_SETTINGS = {"_name_or_path", "_commit_hash", "transformers_version", "use_cache"}
+# The settings that name the tokens which stand for an image, a video or a sound.
+_MEDIA_TOKENS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
 
 
 class FleetCache:
     """Restores and stores the KV of one unpadded prompt at a time.
 
-    Pages are shared between models with equal settings and weights. The weights are read once, here, to
-    fingerprint them; pass `revision` to skip that. Make a new FleetCache after changing them.
+    Pages are shared between models with equal settings, weights and active adapters. The weights are read
+    here to fingerprint them, and again after they change; pass `revision` to skip the first reading.
+    Make a new FleetCache after changing the settings, or writing weights through `.data`.
     """
 
     def __init__(
@@ -43,34 +44,30 @@ class FleetCache:
         _check_positions(model)
         self._client = client
         self._page_tokens, self._tenant, self._timeout_s = page_tokens, tenant, timeout
-        weights = _fingerprint(model) if revision is None else f"{model.name_or_path}:{revision}"
-        self._model_name = (
-            f"transformers/{model.config.model_type}@{weights}/{_settings_digest(model.config)}"
-        )
+        self._name = ModelName(model, revision)
+        self._model_name = ""
+        self._served_names = [model.name_or_path] if model.name_or_path else []
+        media_tokens = (getattr(model.config, name, None) for name in _MEDIA_TOKENS)
+        self._media_tokens = [token for token in media_tokens if isinstance(token, int)]
         self._templates, windows = _probe(model)
         self._layers_by_window = {
             window: [index for index, own in enumerate(windows) if own == window]
             for window in dict.fromkeys(windows)
         }
         page_hashes([], page_tokens)  # Rejects a bad page size before it shapes a tensor.
-        self._one_page = self._register(self._allocate(1), 1)
-        test_hash = page_hashes(range(2 * page_tokens), page_tokens)[1]
-        client.report_engine(
-            model=self._model_name,
-            tenant=tenant,
-            recipe=HashRecipe(page_tokens=page_tokens, test_hash=test_hash),
-            served_names=[model.name_or_path] if model.name_or_path else [],
-        )
+        self._follow_model()
 
     def restore(self, input_ids: Any, *, salt: bytes = b"") -> DynamicCache:
         """Returns a cache with the longest prefix that the fleet has, for `generate`. It may be empty.
 
-        `salt` must cover whatever else shapes the KV, such as images or an active adapter.
+        `salt` must cover whatever else shapes the KV, such as images. Without one, a prefix ends
+        before the first image, video or sound.
         """
         # Without the model's config, no layer drops the tokens behind its window, which `store` may need.
         past = DynamicCache()
+        past.kvrouterd_model_name = self._follow_model()
         # The model needs at least one token of its own to produce logits.
-        hashes = page_hashes(_tokens(input_ids)[:-1], self._page_tokens, salt)
+        hashes = self._hashes(_tokens(input_ids)[:-1], salt)
         if pages := self._one_page.lookup(hashes, timeout=self._timeout_s).pages:
             layers = self._allocate(pages)
             load = self._register(layers, pages).load(hashes[:pages], self._slots(pages), self._timeout_s)
@@ -87,7 +84,11 @@ class FleetCache:
     def store(self, input_ids: Any, past: DynamicCache, *, salt: bytes = b"") -> Result:
         """Stores the full pages of `input_ids` that `past` covers. The output ids keep the answer too."""
         tokens = _tokens(input_ids)[: past.get_seq_length()]
-        hashes = page_hashes(tokens, self._page_tokens, salt)
+        hashes, name = self._hashes(tokens, salt), self._follow_model()
+        if getattr(past, "kvrouterd_model_name", name) != name:
+            raise ValueError(
+                "the model's weights or active adapters have changed since this cache was restored"
+            )
         if not hashes:
             return Result(pages=0, status=Status.OK)
         layers = [(layer.keys, layer.values) for layer in past.layers]
@@ -111,6 +112,27 @@ class FleetCache:
             cache.store(hashes[:pages], self._slots(pages), self._timeout_s).result() for pages in lengths
         ]
         return results[-1]
+
+    def _follow_model(self) -> str:
+        """Returns the model's name, after registering and reporting it if it is new."""
+        if (name := self._name.current()) != self._model_name:
+            self._model_name = name
+            self._one_page = self._register(self._allocate(1), 1)
+            test_hash = page_hashes(range(2 * self._page_tokens), self._page_tokens)[1]
+            self._client.report_engine(
+                model=name,
+                tenant=self._tenant,
+                recipe=HashRecipe(page_tokens=self._page_tokens, test_hash=test_hash),
+                served_names=self._served_names,
+            )
+        return name
+
+    def _hashes(self, tokens: torch.Tensor, salt: bytes) -> list[bytes]:
+        if self._media_tokens and not salt:
+            # Every image has the same tokens, so only a salt tells two apart.
+            is_media = torch.isin(tokens, tokens.new_tensor(self._media_tokens))
+            tokens = tokens[is_media.cumsum(0) == 0]
+        return page_hashes(tokens, self._page_tokens, salt)
 
     def _slots(self, pages: int) -> list[range]:
         return [range(pages)] * len(self._layers_by_window)
@@ -161,6 +183,10 @@ def _probe(model: Any) -> tuple[list[tuple[torch.Tensor, ...]], list[int | None]
     # Found by type, since the field's name differs between releases.
     if (past := next((value for value in output.values() if type(value) is DynamicCache), None)) is None:
         raise ValueError(f"{type(model).__name__} does not keep a DynamicCache")
+    if past.get_seq_length() != 1:
+        raise ValueError(
+            "the model adds tokens of its own to a prompt, as PEFT's prompt and prefix tuning do"
+        )
     for index, layer in enumerate(past.layers):
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise ValueError(f"layer {index} keeps a {type(layer).__name__}, which is not supported")
@@ -187,20 +213,3 @@ def _applies(model: Any, templates: list[Any], windows: list[int | None], window
         return torch.as_tensor(output[0])
 
     return bool(torch.equal(logits(0), logits(1000)))
-
-
-def _fingerprint(model: Any) -> str:
-    digest = xxhash.xxh3_128()
-    for name, tensor in sorted(model.state_dict().items()):
-        if tensor.is_meta:
-            raise ValueError(
-                f"{name} is not in memory, so the weights cannot be fingerprinted: pass revision="
-            )
-        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
-    return digest.hexdigest()
-
-
-def _settings_digest(config: Any) -> str:
-    settings = {name: value for name, value in config.to_dict().items() if name not in _INCIDENTAL_SETTINGS}
-    return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True, default=str).encode())
