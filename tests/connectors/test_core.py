@@ -114,3 +114,13 @@ def test_a_repeated_failure_is_logged_once(caplog):
     for _ in range(3):
         statistics.record("store", Result(pages=0, status=Status.UNAVAILABLE, detail="no node"))
     assert caplog.messages == ["a kvrouterd store ended as unavailable: no node"]
+
+
+@pytest.mark.parametrize("name", ["config.json", "hf_quant_config.json", "modeling_custom.py"])
+def test_the_revision_follows_the_files_that_say_how_kv_is_computed(tmp_path, name):
+    (tmp_path / "model.safetensors").write_bytes(bytes(1000))
+    revisions = set()
+    for text in "121":
+        (tmp_path / name).write_text(text)
+        revisions.add(Namespace.of(Settings(), str(tmp_path)).revision)
+    assert len(revisions) == 2

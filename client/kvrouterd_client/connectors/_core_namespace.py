@@ -19,6 +19,8 @@ log = logging.getLogger("kvrouterd_client")
 _HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})(/.*)?$")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
 _ADAPTER_CONFIG = "adapter_config.json"
+# Beside the weights, these say how a model computes its KV.
+_MODEL_FILES = ("config.json", "params.json", "*quant*.json", "*.py")
 _READ_BYTES = 8 << 20
 _READ_THREADS = 8
 
@@ -74,6 +76,14 @@ def adapter_digest(adapter: str) -> str | None:
         return None
 
 
+def file_digest(path: str) -> str | None:
+    """None if the file cannot be read."""
+    try:
+        return _digest_file(Path(path)).hex()
+    except OSError:
+        return None
+
+
 def adapter_stamp(adapter: str) -> list[object]:
     """Cheap to take, and differs once any of the adapter's files has been written."""
     try:
@@ -111,8 +121,9 @@ def _fingerprint(path: Path) -> str | None:
     if not weights:
         return None
     log.info("kvrouterd is reading the weights in %s to identify them: set `revision` to skip this", path)
+    settings = [file for pattern in _MODEL_FILES for file in sorted(path.glob(pattern))]
     with ThreadPoolExecutor(_READ_THREADS) as threads:
-        digests = threads.map(_digest_file, [*weights, *path.glob("config.json")])
+        digests = threads.map(_digest_file, [*weights, *settings])
         return xxh3_128(b"".join(digests)).hexdigest()
 
 
