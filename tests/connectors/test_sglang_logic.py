@@ -12,7 +12,9 @@ from kvrouterd_client import Client
 from kvrouterd_client.connectors._core import Settings
 from kvrouterd_client.connectors._core_namespace import Namespace
 from kvrouterd_client.connectors._pools import Need, Pool, Pools, Promise, in_common
-from kvrouterd_client.connectors.sglang._host import hint_in, host_pages
+from kvrouterd_client.connectors.sglang._hints import hint_in, hint_of
+from kvrouterd_client.connectors.sglang._host import host_pages
+from kvrouterd_client.connectors.sglang._weights import Weights
 from tests.support import claimed, eventually, frozen, moved, new_hashes, random_bytes
 
 
@@ -131,7 +133,62 @@ def test_a_salted_requests_hint_is_put_in_the_stores_terms():
 
     events = {"00" * 7 + "01" + "ff" * 24: 2**64 - 5, "00" * 7 + "02" + "ff" * 24: 6}
     salted = {"storage_key_to_event_hash": events}
-    assert json.loads(hint_in({"kv_hints": envelope([-5, 6, 7]), **salted})) == envelope([1, 2])
+    assert json.loads(hint_in({"kv_hints": envelope([-5, 6, 7]), **salted})) == envelope([1, 2, 7])
     assert json.loads(hint_in({"kv_hints": envelope([-5, 6])})) == envelope([-5, 6])
     assert json.loads(hint_in({"kv_hints": envelope(None), **salted})) == envelope(None)
     assert hint_in(None) is hint_in(salted) is None
+
+
+def test_a_hint_is_taken_from_either_field_of_a_request():
+    def request(parameters, **fields):
+        return SimpleNamespace(sampling_params=SimpleNamespace(custom_params=parameters), **fields)
+
+    assert hint_of(request({"supernode_peer": "text"})) == "text"
+    assert hint_of(request({"supernode_peer": "text"}, kv_hints={"actions": []})) == '{"actions": []}'
+    assert hint_of(request(None)) is hint_of(request({"supernode_peer": 7}, kv_hints=None)) is None
+
+
+@pytest.fixture
+def watched():
+    """The methods that `Weights` wraps, with nothing behind them. The engine's tests run SGLang's own."""
+
+    class Engine:
+        def _observe_weight_load(self, source): ...
+        def record_weight_version_change(self, new_version): ...
+
+        def begin_weight_update(self, success):
+            return SimpleNamespace(success=success)
+
+        end_weight_update = begin_weight_update
+
+        def update(self, version, fails=False):
+            self._observe_weight_load("tensor")
+            if not fails:
+                self.record_weight_version_change(new_version=version)
+
+    weights = Weights("default")
+    weights.watch(Engine, Engine)
+    return Engine(), weights
+
+
+def test_only_an_update_that_succeeds_with_a_new_version_shares_pages(watched):
+    engine, weights = watched
+    engine.update("run/1")
+    revisions = [weights.revision]
+    for version, fails in [("run/1", False), (None, False), ("run/2", True)]:
+        engine.update(version, fails)
+        revisions.append(weights.revision)
+    assert [each.partition("-")[0] for each in revisions] == ["run/1", "random", "random", "random"]
+    assert len(set(revisions)) == 4
+
+
+@pytest.mark.parametrize("last_call_fails", [False, True])
+def test_an_update_in_several_calls_takes_its_version_at_the_end(watched, last_call_fails):
+    engine, weights = watched
+    engine.begin_weight_update(True)
+    assert weights.revision.startswith("random-")
+    engine.update("run/1")
+    engine.update("run/1", last_call_fails)
+    assert weights.revision.startswith("random-")
+    engine.end_weight_update(True)
+    assert (weights.revision == "run/1") != last_call_fails

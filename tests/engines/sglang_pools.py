@@ -136,7 +136,7 @@ def linker(options):
 
 
 def check_sparse_linker():
-    (writer, pool), (reader, other) = map(linker, OPTIONS)
+    (writer, pool), (reader, other) = (linker(each | {"layerwise": True}) for each in OPTIONS)
     for buffer in (*pool.kv_buffer, *pool.index_k_with_scale_buffer):
         buffer.view(torch.uint8).random_(1, 100)
     keys = new_keys(3)
@@ -163,7 +163,17 @@ def check_sparse_linker():
         assert not index[[1, 2, 4]].any()
     assert reader.finish_layer_wise_loading(batch)
 
+    plain, third = linker(OPTIONS[1])
+    assert plain.load("request", transfers([2, 6, 1]))
+    for buffers in ("kv_buffer", "index_k_with_scale_buffer"):
+        span = PAGE if buffers == "kv_buffer" else 1
+        for loaded, stored in zip(getattr(third, buffers), getattr(pool, buffers), strict=True):
+            assert torch.equal(loaded[indices([2, 6, 1], span)], stored[indices([4, 1, 2], span)])
+    assert plain.finish_layer_wise_loading(plain.start_layer_wise_loading())
+
     keys[:] = new_keys(3)
+    assert not plain.load("missing", transfers([1, 2, 4]))
+    plain.close()
     assert reader.load("never promised", transfers([1, 2, 4]))
     assert not reader.finish_layer_wise_loading(reader.start_layer_wise_loading())
     assert writer.offload(transfers([4, 1, 2]))

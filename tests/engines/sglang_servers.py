@@ -8,7 +8,7 @@ import secrets
 import signal
 import subprocess
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvrouterd.cli.cluster import free_address
@@ -113,11 +113,17 @@ class Server:
         self.folder, self.address = folder, address or free_address()
         self._admin_key = secrets.token_hex(8)
         self.alter_kv_if = folder / "alter"
+        self.fail_second_rank_if = folder / "fail"
+        controls = {
+            "ALTER_KV_IF": self.alter_kv_if,
+            "FAIL_SECOND_RANK_IF": self.fail_second_rank_if,
+            "LOAD_GATE": folder / "gate",
+        }
         command = [PYTHON, "-m", "sglang.launch_server", "--model-path", model, *ON_CPU, *flags]
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "--admin-api-key", self._admin_key, "--port", self.address.partition(":")[2]],
-                env=environment(version) | {"ALTER_KV_IF": str(self.alter_kv_if)},
+                env=environment(version) | controls,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -158,6 +164,25 @@ class Server:
         )
         assert answer["meta_info"]["finish_reason"]["type"] == "length", answer
         return answer | {"scores": [score for score, *_ in answer["meta_info"]["output_token_logprobs"]]}
+
+    @contextmanager
+    def held_load(self, start):
+        """Calls `start`, and yields its result once the engine is about to load. The load goes on at exit."""
+        os.mkfifo(gate := self.folder / "gate")
+        started, pipes = start(), []
+
+        def has_arrived():
+            with suppress(OSError):
+                pipes.append(os.open(gate, os.O_WRONLY | os.O_NONBLOCK))
+            return pipes
+
+        try:
+            eventually(has_arrived, timeout_s=60)
+            yield started
+        finally:
+            gate.unlink()
+            for pipe in pipes:
+                os.close(pipe)
 
     def forget(self):
         """Empties the engine's own caches, which it does only when its stores have ended."""

@@ -1,9 +1,8 @@
 """Two real SGLang servers on two nodes, through each connector and in each version."""
 
-import hashlib
 import json
 import random
-import struct
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -11,6 +10,9 @@ import pytest
 
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd.cli.main import DEMO_MODEL
+from kvrouterd.serving.hints import write_hint
+from kvrouterd.serving.recipes import prompt_hashes
+from tests.engines.reports import report_of
 from tests.engines.sglang_servers import (
     PAGE_TOKENS,
     VERSIONS,
@@ -27,11 +29,13 @@ PAGE_BYTES = PAGE_TOKENS * 46_080
 FLAGS = {
     "hicache": hicache_flags,
     "linker": linker_flags,
+    "layerwise": lambda node: linker_flags(node, {"layerwise": True}),
     "prefetch": lambda node: linker_flags(
         node, load_mode="prefetch", prefetch_async_lookup=True, prefetch_policy="wait_complete"
     ),
 }
-PAIRS = [f"{kind}-{version}" for version in VERSIONS for kind in ("hicache", "linker")] + ["prefetch-1.0.1"]
+PAIRS = [f"{kind}-{version}" for version in VERSIONS for kind in ("hicache", "linker")]
+PAIRS += ["prefetch-1.0.1", "layerwise-1.0.1"]
 
 
 @pytest.fixture(scope="module", params=PAIRS)
@@ -143,27 +147,70 @@ def test_a_dead_node_costs_only_the_hit(pair, victim):
     assert (answer["text"], answer["meta_info"]["cached_tokens"]) == (cold["text"], 0)
 
 
-@pytest.mark.parametrize("outcome", ["followed", "stale", "malformed"])
-def test_a_hint_names_the_source_or_falls_back_to_the_router(pair, outcome):
-    tokens = random.Random(outcome).choices(range(100, 40_000), k=4 * PAGE_TOKENS + 3)
-    cold, page_hash, blocks = publish(pair, tokens), b"", []
-    for start in range(0, 4 * PAGE_TOKENS, PAGE_TOKENS):
-        page_hash = hashlib.sha256(page_hash + struct.pack("<16I", *tokens[start:][:PAGE_TOKENS])).digest()
-        blocks.append(int.from_bytes(page_hash[:8], "big", signed=True))
-    source = {"followed": f"tcp://{pair.a.listen}", "stale": f"tcp://{pair.router.listen}", "malformed": 7}
-    payload = {"source_control_endpoint": source[outcome], "block_hashes": blocks}
+def test_a_request_whose_node_dies_between_lookup_and_copy_is_recomputed(pair):
+    if pair.kind == "layerwise":
+        pytest.skip("SGLang aborts a request whose layer-wise load fails")
+    prompt = new_prompt("dies in a load")
+    cold = publish(pair, prompt)
+    with ThreadPoolExecutor(1) as threads:
+        with pair.reader.held_load(lambda: threads.submit(pair.reader.generate, prompt)) as request:
+            kill(pair.b)
+        try:
+            answer = request.result()
+            # What the engine has kept of that request is right too.
+            again = pair.reader.generate(prompt)
+        finally:
+            revive(pair, pair.b)
+    assert (answer["output_ids"], answer["meta_info"]["cached_tokens"]) == (cold["output_ids"], 0)
+    assert answer["scores"] == pytest.approx(cold["scores"], abs=1e-5)
+    assert again["output_ids"] == cold["output_ids"]
+
+
+def hint_for(source, hashes):
+    """As Dynamo writes it: the first 8 bytes of each hash, signed."""
+    blocks = [int.from_bytes(each[:8], "big", signed=True) for each in hashes]
+    payload = {"source_control_endpoint": source, "block_hashes": blocks}
     action = {"action_id": "1", "action_type": "kv.fetch", "action_version": "1.0", "payload": payload}
-    envelope = {"protocol_version": "0.1", "message_id": "1", "actions": [action]}
+    return {"protocol_version": "0.1", "message_id": "1", "actions": [action]}
+
+
+def check_hint(pair, tokens, outcome, is_passed, salt=None, **fields):
+    cold = publish(pair, tokens, cache_salt=salt)
     before = pair.b.metric("kvrouterd_hints_total", outcome=outcome)
     queries = pair.router.metric("kvrouterd_router_query_seconds_count")
-    # The linker is given no `kv_hints`, only this parameter.
-    sampling = {"custom_params": {"supernode_peer": json.dumps(envelope)}}
-    warm, sent_pages = read(pair, tokens, kv_hints=envelope, sampling=sampling)
+    warm, sent_pages = read(pair, tokens, cache_salt=salt, **fields)
     assert (warm["output_ids"], sent_pages) == (cold["output_ids"], 4)
-    passes_hints = pair.version == "1.0.1" and pair.kind != "linker"
-    assert (pair.b.metric("kvrouterd_hints_total", outcome=outcome) > before) == passes_hints
+    assert (pair.b.metric("kvrouterd_hints_total", outcome=outcome) > before) == is_passed
     skipped_router = pair.router.metric("kvrouterd_router_query_seconds_count") == queries
-    assert skipped_router == (passes_hints and outcome == "followed")
+    assert skipped_router == (is_passed and outcome == "followed")
+
+
+def four_pages(seed):
+    return random.Random(seed).choices(range(100, 40_000), k=4 * PAGE_TOKENS + 3)
+
+
+@pytest.mark.parametrize("outcome", ["followed", "stale", "malformed"])
+def test_a_hint_names_the_source_or_falls_back_to_the_router(pair, outcome):
+    tokens = four_pages(outcome)
+    source = {"followed": f"tcp://{pair.a.listen}", "stale": f"tcp://{pair.router.listen}", "malformed": 7}
+    hint = hint_for(source[outcome], prompt_hashes(report_of(pair.a), tokens).pages)
+    check_hint(pair, tokens, outcome, pair.version == "1.0.1", kv_hints=hint)
+
+
+def test_a_salted_request_keeps_the_routers_hint(pair):
+    tokens = four_pages("salted hint")
+    hint = write_hint(pair.a.listen, prompt_hashes(report_of(pair.a), tokens, "pepper").pages)
+    is_passed = (pair.kind, pair.version) != ("hicache", "0.5.23")
+    sampling = {"custom_params": {"supernode_peer": hint}}
+    check_hint(pair, tokens, "followed", is_passed, "pepper", sampling=sampling)
+
+
+def test_a_salted_request_keeps_a_hint_that_names_its_events(pair):
+    if (pair.kind, pair.version) != ("hicache", "1.0.1"):
+        pytest.skip("SGLang gives the hashes of a request's events only to a HiCache backend, from 1.0")
+    tokens = four_pages("salted events")
+    hint = hint_for(f"tcp://{pair.a.listen}", prompt_hashes(report_of(pair.a), tokens, "pepper").events)
+    check_hint(pair, tokens, "followed", True, "pepper", kv_hints=hint)
 
 
 def test_new_weights_are_a_new_revision(pair):

@@ -3,7 +3,7 @@
 import json
 import random
 from pathlib import Path
-from subprocess import PIPE, Popen
+from subprocess import PIPE, Popen, run
 
 import pytest
 
@@ -16,11 +16,13 @@ from tests.engines.sglang_servers import (
     hicache_flags,
     linker_flags,
 )
+from tests.engines.vllm_support import new_prompt, tiny_model
 from tests.support import MIB, claimed, eventually, kill, moved
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
 PAGES = 10
+MLA_PAGE_BYTES = 3 * (32 + 16) * 4 * PAGE_TOKENS
 SIZES = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.2}
 
 
@@ -77,12 +79,10 @@ def test_a_windowed_model_loads_only_its_window(cluster, tmp_path, version, flag
     model = save_model(tmp_path / "model", config, architectures=["WindowedForCausalLM"], **windowed)
     delivered_bytes = delivered_by_a_hit(cluster, version, tmp_path, model, flags)
     pool_page_bytes = 2 * 2 * 2 * 32 * 4 * PAGE_TOKENS
-    # A claim counts as a delivery too.
-    assert delivered_bytes == (PAGES + 2) * pool_page_bytes * (2 if flags is linker_flags else 1)
+    assert delivered_bytes == (PAGES + 2) * pool_page_bytes
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-def test_two_ranks_split_an_mla_load(cluster, tmp_path, version):
+def mla_model(folder):
     from transformers import DeepseekV3Config
 
     mla = {
@@ -97,14 +97,67 @@ def test_two_ranks_split_an_mla_load(cluster, tmp_path, version):
     config = DeepseekV3Config(
         num_hidden_layers=3, first_k_dense_replace=3, rope_parameters=rope, **heads, **mla, **SIZES
     )
+    return save_model(folder / "model", config, moe_layer_freq=1)
 
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("layerwise", [False, True], ids=["whole", "layerwise"])
+def test_two_ranks_split_an_mla_load(cluster, tmp_path, version, layerwise):
     def flags(node):
-        return [*linker_flags(node, {"split_load": True}), "--tp-size", "2"]
+        return [*linker_flags(node, {"split_load": True, "layerwise": layerwise}), "--tp-size", "2"]
 
-    model = save_model(tmp_path / "model", config, moe_layer_freq=1)
-    delivered_bytes = delivered_by_a_hit(cluster, version, tmp_path, model, flags)
-    # The ranks between them check each page once in their claims, and copy it once.
-    assert delivered_bytes == 2 * PAGES * 3 * (32 + 16) * 4 * PAGE_TOKENS
+    delivered_bytes = delivered_by_a_hit(cluster, version, tmp_path, mla_model(tmp_path), flags)
+    # The ranks between them copy each page once. A layer-wise load's claim counts as a delivery too.
+    assert delivered_bytes == (1 + layerwise) * PAGES * MLA_PAGE_BYTES
+
+
+def test_hicache_loads_mla(cluster, tmp_path):
+    delivered_bytes = delivered_by_a_hit(cluster, VERSIONS[-1], tmp_path, mla_model(tmp_path), hicache_flags)
+    assert delivered_bytes == PAGES * MLA_PAGE_BYTES
+
+
+@pytest.mark.parametrize(
+    ("connector", "setting", "value_bytes"),
+    [
+        pytest.param(hicache_flags, "--tp-size=2", 4, id="hicache-tensor"),
+        pytest.param(hicache_flags, "--pp-size=2", 4, id="hicache-pipeline"),
+        pytest.param(hicache_flags, "--dp-size=2", 4, id="hicache-data"),
+        pytest.param(linker_flags, "--dp-size=2", 4, id="linker-data"),
+        pytest.param(hicache_flags, "--kv-cache-dtype=fp8_e4m3", 1, id="hicache-fp8"),
+        pytest.param(linker_flags, "--kv-cache-dtype=fp8_e4m3", 1, id="linker-fp8"),
+    ],
+)
+def test_a_hit_under_a_setting(cluster, tmp_path, connector, setting, value_bytes):
+    model = tiny_model(tmp_path, "llama")
+    delivered_bytes = delivered_by_a_hit(
+        cluster, VERSIONS[-1], tmp_path, model, lambda node: [*connector(node), setting]
+    )
+    assert delivered_bytes == PAGES * PAGE_TOKENS * 4 * 2 * 2 * 64 * value_bytes
+
+
+def test_every_rank_recomputes_a_load_that_one_rank_fails(cluster, tmp_path):
+    node, prompt = cluster.node(64 * MIB, None), new_prompt(51)
+    flags = [*linker_flags(node), "--tp-size=2", "--skip-tokenizer-init"]
+    with Server(VERSIONS[-1], tmp_path / "server", flags, tiny_model(tmp_path, "llama")) as server:
+        server.wait_ready()
+        cold = server.generate(prompt)
+        server.forget()
+        warm = server.generate(prompt)
+        server.forget()
+        server.fail_second_rank_if.touch()
+        recomputed = server.generate(prompt)
+    assert [each["meta_info"]["cached_tokens"] for each in (cold, warm, recomputed)] == [0, 48, 0]
+    assert cold["output_ids"] == warm["output_ids"] == recomputed["output_ids"]
+
+
+def test_longrope_is_refused_where_a_prompt_can_pass_its_short_context(cluster, tmp_path):
+    factors = {"short_factor": [1.0] * 32, "long_factor": [2.0] * 32, "factor": 4.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 512, "rope_theta": 1e4, **factors}
+    model = tiny_model(tmp_path, "llama", rope_parameters=rope)
+    flags = [*linker_flags(cluster.node(MIB, None)), "--skip-tokenizer-init"]
+    with Server(VERSIONS[-1], tmp_path / "server", flags, model) as server:
+        assert server.process.wait(timeout=300)
+    assert "kvrouterd needs a --context-length of at most 512" in server.log
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -119,3 +172,10 @@ def test_the_pools_of_models_that_need_a_gpu(cluster, version):
         kill(a)
         script.communicate("\n")
     assert script.returncode == 0
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_settings_and_files_that_change_the_kv_change_the_format(tmp_path, version):
+    command = [PYTHON, Path(__file__).with_name("sglang_format.py"), tmp_path]
+    done = run(command, env=environment(version), capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr

@@ -1,9 +1,13 @@
 """Real SGLang's report, recipe, load, events and LoRA adapters, through each plug-in."""
 
+import base64
+import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from kvrouterd.cli.cluster import Cluster
 from tests.engines.reports import found, own_cases, report_of, write_adapter
@@ -90,11 +94,37 @@ def test_new_weights_are_reported_by_an_idle_engine(engine):
     eventually(lambda: found(node, prompt) == (3, 3))
 
 
+def test_an_update_from_tensors_never_gets_the_old_kv(engine):
+    node, server, prompt = engine.node, engine.server, new_prompt(51)
+
+    def update(scale, **fields):
+        tensors = [("model.layers.0.input_layernorm.weight", torch.full((256,), scale))]
+        fields["serialized_named_tensors"] = [base64.b64encode(pickle.dumps(tensors)).decode()]
+        server.forget()
+        server.call("/begin_weight_update", {})
+        # A trainer sends its weights in several calls, each with the version.
+        for _ in "ab":
+            assert json.loads(server.call("/update_weights_from_tensor", fields))["success"]
+        server.call("/end_weight_update", {})
+        answer = server.generate(prompt)
+        assert answer["meta_info"]["cached_tokens"] == 0
+        eventually(lambda: found(node, prompt)[0] == 3)
+        return answer["output_ids"]
+
+    old = server.generate(prompt)["output_ids"]
+    eventually(lambda: found(node, prompt)[0] == 3)
+    assert update(2.0) != old
+    assert "@random-" in report_of(node).model
+    assert update(3.0, weight_version="run/3") != old
+    assert report_of(node).model.endswith("@run/3")
+
+
+@pytest.mark.parametrize("kind", FLAGS)
 @pytest.mark.parametrize("version", VERSIONS[-1:])
-def test_a_retrained_adapter_never_gets_the_old_ones_kv(cluster, tmp_path, version):
+def test_a_retrained_adapter_never_gets_the_old_ones_kv(cluster, tmp_path, version, kind):
     node, prompt = cluster.node(64 * MIB, None), new_prompt(51)
     model, adapter = str(tiny_model(tmp_path, "llama")), tmp_path / "adapter"
-    flags = [*hicache_flags(node), "--skip-tokenizer-init", "--lora-backend", "torch_native"]
+    flags = [*FLAGS[kind](node), "--skip-tokenizer-init", "--lora-backend", "torch_native"]
     answers = []
     for seed in (1, 2):
         write_adapter(adapter, seed)

@@ -160,6 +160,7 @@ class Promise:
         *,
         ranks: Sequence[int | None] = (None,),
         split: Iterable[str] = (),
+        hint: str | None = None,
     ) -> None:
         self._asked = _asked(pools, needs, pages)
         timeout_s, (rank, count), split = pools.settings.load_timeout, pools.shard, set(split)
@@ -171,7 +172,10 @@ class Promise:
                 span = span[rank * share :][:share]
             for each in ranks if span else ():
                 claim = pools.cache(need.pool, each).claim(
-                    need.hashes[span.start : span.stop], timeout_s, hold=_HOLD_S
+                    need.hashes[span.start : span.stop],
+                    timeout_s,
+                    hold=_HOLD_S,
+                    hint=None if need.trailing_pages else hint,
                 )
                 self._claims.append((span, claim))
         reached = [(span, pools.record("claim", claim.result())) for span, claim in self._claims]

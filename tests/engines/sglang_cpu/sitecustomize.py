@@ -43,6 +43,37 @@ def store_altered(store):
     return altered
 
 
+def load_after_a_gate(load):
+    """While a named pipe exists, a load waits there, so that a test can act between lookup and copy."""
+
+    def gated(*arguments, **options):
+        if os.path.exists(gate := os.environ.get("LOAD_GATE", "")):
+            with open(gate) as pipe:
+                pipe.read()
+        return load(*arguments, **options)
+
+    return gated
+
+
+def load_missing(load):
+    """While a file exists, the second rank asks for pages that no node has."""
+
+    def missing(self, hashes, *arguments, **options):
+        if (
+            os.path.exists(os.environ.get("FAIL_SECOND_RANK_IF", ""))
+            and sys.modules["torch"].distributed.get_rank()
+        ):
+            hashes = [each[::-1] for each in hashes]
+        return load(self, hashes, *arguments, **options)
+
+    return missing
+
+
+def add_controls(client):
+    client.Cache.store = store_altered(client.Cache.store)
+    client.Cache.load = load_after_a_gate(load_missing(client.Cache.load))
+
+
 def always_fork(multiprocessing):
     """SGLang spawns for CUDA's sake, and each process would take as long again to import it."""
     set_start_method = multiprocessing.set_start_method
@@ -104,7 +135,8 @@ PATCHES = {
     # HiCache refuses to start with under 10 GiB free, and these pools take 200 MB.
     "sglang.srt.mem_cache.pool_host.base": lambda it: setattr(it, "HICACHE_HOST_MEMORY_RESERVE_BYTES", 0),
     "sglang.srt.mem_cache.pool_host.mha": lambda it: setattr(it, "transfer_kv_direct", copy_rows),
-    "kvrouterd_client": lambda it: setattr(it.Cache, "store", store_altered(it.Cache.store)),
+    "sglang.srt.mem_cache.pool_host.mla": lambda it: setattr(it, "transfer_kv_direct", copy_rows),
+    "kvrouterd_client": add_controls,
 }
 
 

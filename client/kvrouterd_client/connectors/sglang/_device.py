@@ -24,7 +24,10 @@ def device_pools(params: Any, components: Any) -> Any:
             kvcache=kvcache, page_size=page_size, params=params, components=components
         )
     if params.mtp_draft_device_pools or params.sidecar_draft_device_pools:
-        raise ValueError("the kvrouterd linker cannot restore this model's draft KV: use the HiCache backend")
+        raise ValueError(
+            "the kvrouterd linker cannot restore the draft KV of this --speculative-algorithm: "
+            "use the HiCache backend"
+        )
     if type(kvcache) is not SWAKVPool:
         layers = {layer: layer for layer in range(kvcache.layer_num)}
         entry = _plain_entry(PoolName.KV, kvcache, layers, page_size)
@@ -53,7 +56,8 @@ def _plain_entry(name: Any, pool: Any, layers: dict[int, int], page_size: int) -
         components = [pool.k_buffer, pool.v_buffer]
     else:
         raise ValueError(
-            "the kvrouterd linker needs token-major KV without block scales: use the HiCache backend"
+            "the kvrouterd linker needs token-major KV without block scales, which this --kv-cache-dtype or "
+            "--attention-backend does not give: use the HiCache backend"
         )
     return DevicePoolEntry(
         name=name,

@@ -1,44 +1,36 @@
 """What the running SGLang says about its weights and its KV."""
 
-import hashlib
-import secrets
+import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import sglang
-from sglang.srt.runtime_context import get_context, get_exec, get_lora, get_model, get_serving, get_spec
+from sglang.srt.runtime_context import get_context, get_model, get_serving
 
-from kvrouterd_client.connectors._core import Settings, log
-from kvrouterd_client.connectors._core_namespace import Namespace, adapter_digest
+from kvrouterd_client.connectors._core import Settings
+from kvrouterd_client.connectors._core_namespace import Namespace
 from kvrouterd_client.connectors._pools import Pools
-from kvrouterd_client.connectors.sglang._reporter import engine_facts, leads_its_rank, watch_load
+from kvrouterd_client.connectors.sglang._format import kv_facts
+from kvrouterd_client.connectors.sglang._hooks import scheduler_class, watch_load
+from kvrouterd_client.connectors.sglang._reporter import engine_facts, leads_its_rank
+from kvrouterd_client.connectors.sglang._weights import Weights
 
 
 class Fleet:
     """A rank's pools, under the name of the weights that the engine has now. Thread-safe."""
 
     def __init__(self, settings: Settings, shard: tuple[int, int], **placement: object) -> None:
-        model, spec = get_model(), get_spec()
-        facts = {
-            "dtype": model.dtype,
-            "kv_dtype": model.kv_cache_dtype,
-            "attention": get_exec().kernel.attention_backend,
-            "quantization": model.quantization,
-            "kv_scales": model.quantization_param_path,
-            "overrides": model.json_model_override_args.strip("{ }"),
-            "dummy_weights": model.load_format == "dummy",
-            "speculation": spec.speculative_algorithm,
-            "draft": spec.speculative_draft_model_path,
-            "adapters": _adapters_at_start(),
-            **placement,
-        }
+        model = get_model()
         namespace = Namespace.of(settings, model.model_path, model.revision).with_format(
-            engine=f"sglang-{sglang.__version__}", **{name: fact for name, fact in facts.items() if fact}
+            engine=f"sglang-{sglang.__version__}",
+            **kv_facts(),
+            **{name: fact for name, fact in placement.items() if fact},
         )
         self._pools = Pools(settings, namespace, shard)
         self._lock = threading.Lock()
-        self._version, self._reloads = _weights()
+        self._weights = _weights()
         self._engine: dict[str, Any] = {}
         self._requests = 0
         self._stop_watching: Callable[[], None] | None = None
@@ -57,13 +49,10 @@ class Fleet:
 
     @property
     def pools(self) -> Pools:
-        # SGLang tells no cache of new weights, so look before each use.
         with self._lock:
-            version, reloads = _weights()
-            if (version, reloads) != (self._version, self._reloads):
-                named = version if version != self._version else None
-                self._pools.rename(self._pools.namespace.after_update(named))
-                self._version, self._reloads = version, reloads
+            revision, namespace = self._weights.revision, self._pools.namespace
+            if revision and revision != namespace.revision:
+                self._pools.rename(namespace.after_update(revision))
                 self._report_engine()
         return self._pools
 
@@ -79,21 +68,14 @@ class Fleet:
             client.report_load(requests)
 
 
-def _adapters_at_start() -> str:
-    """Their keys cover only name and path. An adapter that is loaded later gets a random id in its keys."""
-    digests = []
-    for adapter in get_lora().lora_paths or ():
-        if not (digest := adapter_digest(adapter.lora_path)):
-            log.warning(
-                "kvrouterd cannot identify the LoRA adapter %s: no pages are shared", adapter.lora_name
-            )
-        digests.append(f"{adapter.lora_id}={digest or secrets.token_hex(16)}")
-    return hashlib.sha256(" ".join(sorted(digests)).encode()).hexdigest()[:32] if digests else ""
-
-
-def _weights() -> tuple[str, int]:
-    reloads = sum("model_path" in fields for _, fields in get_context().overrides_log())
-    return get_serving().weight_version, reloads
+@functools.cache
+def _weights() -> Weights:
+    """One for the process, since a plug-in can be attached or detached while the engine runs."""
+    changed = {name for _, fields in get_context().overrides_log() for name in fields}
+    weights = Weights(get_serving().weight_version, is_updated="weight_version" in changed)
+    if scheduler := scheduler_class():
+        weights.watch(scheduler, sys.modules[scheduler.__module__].SchedulerWeightUpdaterManager)
+    return weights
 
 
 def trailing_pages(transfer: Any) -> int | None:

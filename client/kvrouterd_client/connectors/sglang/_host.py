@@ -1,13 +1,9 @@
-"""What HiCache hands a backend, in the client's terms. Nothing here imports SGLang."""
+"""HiCache's host pools, in the client's terms. Nothing here imports SGLang."""
 
 import ctypes
-import json
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-
-from kvrouterd_client.connectors._core_keys import from_hex, hint_text, to_router
 
 
 def page_span(pool: Any) -> int:
@@ -46,23 +42,3 @@ def host_pages(pool: Any) -> list[Any]:
         for start, stride, size in zip(starts.tolist(), strides.tolist(), sizes.tolist(), strict=True)
         if size
     ]
-
-
-def hint_in(extra: Mapping[str, Any] | None) -> str | None:
-    """A request's `kv_hints`. A salted request's events, and so its hints, name pages by other hashes."""
-    hint, event_hashes = (
-        hint_text((extra or {}).get("kv_hints")),
-        (extra or {}).get("storage_key_to_event_hash"),
-    )
-    if hint is None or event_hashes is None:
-        return hint
-    own = dict(zip(event_hashes.values(), to_router(from_hex(event_hashes), "sglang"), strict=True))
-    try:
-        envelope = json.loads(hint)
-        for action in envelope["actions"]:
-            if action["action_type"] == "kv.fetch":
-                blocks = (block % (1 << 64) for block in action["payload"]["block_hashes"])
-                action["payload"]["block_hashes"] = [own[block] for block in blocks if block in own]
-    except (LookupError, TypeError, ValueError):
-        return hint  # The node counts it as malformed.
-    return json.dumps(envelope)

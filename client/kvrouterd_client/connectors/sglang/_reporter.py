@@ -1,9 +1,7 @@
-"""What SGLang's scheduler tells gateways of its engine, and routers of its load."""
+"""What SGLang's scheduler tells gateways of its engine."""
 
 import json
-import sys
 from array import array
-from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.disaggregation.kv_events import select_kv_publisher_dp_rank
@@ -13,6 +11,7 @@ from sglang.srt.runtime_context import get_disagg, get_observability, get_parall
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from kvrouterd_client import HashRecipe
+from kvrouterd_client.connectors.sglang._hooks import scheduler_class
 
 
 def leads_its_rank() -> bool:
@@ -43,22 +42,3 @@ def recipe(page_tokens: int, speculation: Any) -> HashRecipe:
     key = RadixKey(array("q", range(2 * page_tokens + in_pairs)), is_bigram=in_pairs)
     test_hash = bytes.fromhex(get_storage_hash_str(key, page_size=page_tokens)[1])
     return HashRecipe(engine="sglang", page_tokens=page_tokens, lookahead=in_pairs, test_hash=test_hash)
-
-
-def scheduler_class() -> Any:
-    """None in a process that runs no scheduler."""
-    return getattr(sys.modules.get("sglang.srt.managers.scheduler"), "Scheduler", None)
-
-
-def watch_load(tell: Callable[[int], None]) -> Callable[[], None]:
-    """SGLang tells no cache of its requests, so this listens to its own snapshots. Returns how to stop."""
-    scheduler = scheduler_class()
-    publish = scheduler.publish_load_snapshot
-
-    def publish_and_tell(*arguments: Any, **options: Any) -> Any:
-        if snapshot := publish(*arguments, **options):
-            tell(snapshot.num_running_reqs + snapshot.num_waiting_reqs)
-        return snapshot
-
-    scheduler.publish_load_snapshot = publish_and_tell
-    return lambda: setattr(scheduler, "publish_load_snapshot", publish)

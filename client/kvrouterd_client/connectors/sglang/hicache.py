@@ -1,8 +1,10 @@
 """A HiCache storage backend. Pages move between SGLang's host pools and the node, with no staging."""
 
+import json
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolTransferResult
@@ -15,7 +17,9 @@ from kvrouterd_client.connectors._core import Settings
 from kvrouterd_client.connectors._core_keys import from_hex
 from kvrouterd_client.connectors._pools import Need, Pool, in_common
 from kvrouterd_client.connectors.sglang._engine import Fleet, domain_of, trailing_pages
-from kvrouterd_client.connectors.sglang._host import hint_in, host_pages, page_span
+from kvrouterd_client.connectors.sglang._hints import hint_in, hint_of
+from kvrouterd_client.connectors.sglang._hooks import watch_arrivals
+from kvrouterd_client.connectors.sglang._host import host_pages, page_span
 
 __all__ = ["KvrouterdStorage"]
 
@@ -34,9 +38,9 @@ class KvrouterdStorage(HiCacheStorage):
         if not options.get("interface_v1"):
             raise ValueError('kvrouterd needs "interface_v1": 1 in --hicache-storage-backend-extra-config')
         if config.dcp_size > 1:
-            raise ValueError("kvrouterd does not support decode context parallelism")
+            raise ValueError("kvrouterd does not support decode context parallelism: --dcp-size")
         if get_device().device == "npu":
-            raise ValueError("kvrouterd does not support the KV layouts of NPUs")
+            raise ValueError("kvrouterd does not support the KV layouts of --device npu")
         self._is_replicated = bool(getattr(config, "is_rank_replicated", config.is_mla_model))
         self._fleet = Fleet(
             Settings.parse(options, ignore=_ENGINE_OPTIONS),
@@ -44,6 +48,7 @@ class KvrouterdStorage(HiCacheStorage):
             stage=config.pp_size > 1 and f"{config.pp_rank}/{config.pp_size}",
             context=config.attn_cp_size > 1 and f"{config.attn_cp_rank}/{config.attn_cp_size}",
         )
+        self._stop_watching = watch_arrivals(_adopt_hint)
         self.registered_pools: dict[str, Any] = {}
         # Pools that only count slots for others.
         self._without_bytes: list[str] = []
@@ -127,6 +132,7 @@ class KvrouterdStorage(HiCacheStorage):
         )
 
     def close(self) -> None:
+        self._stop_watching()
         self._fleet.close()
 
     def get(self, *_: Any, **__: Any) -> NoReturn:
@@ -157,6 +163,16 @@ class KvrouterdStorage(HiCacheStorage):
             has_no_bytes = name in self._without_bytes
             moved.setdefault(name, []).extend(has_no_bytes or page < pages for page in range(len(keys or ())))
         return moved
+
+
+def _adopt_hint(request: Any) -> None:
+    """HiCache passes on only `kv_hints`, which SGLang has from 1.0 and its OpenAI routes never set."""
+    if hasattr(request, "kv_hints") and not request.kv_hints and (hint := hint_of(request)):
+        from sglang.srt.managers.kv_hints import decode_kv_hints_envelope
+
+        # The parameter may be meant for another cache.
+        with suppress(ValueError, RecursionError):
+            request.kv_hints = decode_kv_hints_envelope(json.loads(hint))
 
 
 def _hint(extra_info: Any) -> str | None:

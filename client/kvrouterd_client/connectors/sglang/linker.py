@@ -18,6 +18,8 @@ from kvrouterd_client.connectors._core_keys import from_hex
 from kvrouterd_client.connectors._pools import Need, Promise, in_common
 from kvrouterd_client.connectors.sglang._device import as_pool, device_pools, slots_of
 from kvrouterd_client.connectors.sglang._engine import Fleet, trailing_pages
+from kvrouterd_client.connectors.sglang._hints import hint_of
+from kvrouterd_client.connectors.sglang._hooks import watch_arrivals
 from kvrouterd_client.distributed import SplitLoad
 
 __all__ = ["KvrouterdLinker"]
@@ -43,7 +45,10 @@ class _Layers:
 
 
 class KvrouterdLinker(UnifiedCacheLinker):
-    """SGLang aborts a request whose layer-wise load fails, so `lookup` claims what it promises.
+    """SGLang recomputes a load that `load` refuses, and aborts the request of one that fails later.
+
+    So `load` copies the pages before it returns. With the `layerwise` option it only queues the copy, and
+    `lookup` claims what it promises.
 
     Ranks must queue the same work, so no method's return value depends on this rank's node alone, except
     those that SGLang reduces across ranks.
@@ -54,8 +59,14 @@ class KvrouterdLinker(UnifiedCacheLinker):
     def __init__(
         self, server_args: Any, params: Any, *, components: Any, extra_config: Any, forward_stream: Any = None
     ) -> None:
-        if params.pp_size > 1 or params.attn_cp_size > 1 or get_parallel().attn_dcp_size > 1:
-            raise ValueError("the kvrouterd linker supports no pipeline or context parallelism: use HiCache")
+        refused = {
+            "--pp-size": params.pp_size,
+            "--attn-cp-size": params.attn_cp_size,
+            "--dcp-size": get_parallel().attn_dcp_size,
+        }
+        for flag, size in refused.items():
+            if size > 1:
+                raise ValueError(f"the kvrouterd linker does not support {flag} above 1")
         settings, split = Settings.parse(extra_config, ["split_load"]), extra_config.get("split_load", False)
         if not isinstance(split, bool):
             raise ValueError(f"the kvrouterd option 'split_load' must be true or false, not {split!r}")
@@ -81,41 +92,53 @@ class KvrouterdLinker(UnifiedCacheLinker):
         # From 1.0, the states are in the KV pool, which SGLang gives the counter itself.
         if "mamba" in self.pools and hasattr(params.req_to_token_pool, "register_layer_transfer_counter"):
             params.req_to_token_pool.register_layer_transfer_counter(self.layer_done_counter)
+        self._is_layerwise = settings.layerwise
         self._promises: dict[str, Promise] = {}
         self._queued: dict[str, tuple[list[Any], Promise | None]] = {}
         self._kept: dict[int, list[Promise]] = {}
         self._batches = itertools.count()
         self._offloads: deque[Future[bool]] = deque()
         self._reads: list[Future[Any]] = []
+        # By request id, and by the first key of a prefetch.
         self._hints: OrderedDict[str, str] = OrderedDict()
         self._writer = ThreadPoolExecutor(1, "kvrouterd-offload")
         self._readers = ThreadPoolExecutor(_READ_THREADS, "kvrouterd-prefetch")
+        self._stop_watching = watch_arrivals(lambda request: self._keep_hint(request.rid, hint_of(request)))
         self._fleet.start_reporting(params.page_size)
 
     def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
+        hint = self._hints.get(rid)
         if getattr(self, "load_mode", None) == "prefetch":
-            return self._find(transfers)
+            return self._find(transfers, self._hint_for_prefetch(transfers, hint))
+        if not self._is_layerwise:
+            return self._find(transfers, hint)
         # A waiting request is looked up at every step. Asking the node each time notices its death.
         pools, needs = self._fleet.pools, self._needs(transfers)
-        pages = self._least(max(in_common(pools.usable(needs)), default=0))
+        pages = self._agreed(max(in_common(pools.usable(needs, hint)), default=0))
         promise = earlier = self._promises.pop(rid, None)
         if not pages:
             promise = None
         elif not (promise and promise.answers(pools, needs, pages)):
-            promise = Promise(pools, needs, pages, split=self._split)
+            promise = Promise(pools, needs, pages, split=self._split, hint=hint)
         if earlier and earlier is not promise:
             earlier.release()
         if not promise:
             return []
         self._promises[rid] = promise
-        longest = self._least(max(promise.prefixes, default=0))
+        longest = self._agreed(max(promise.prefixes, default=0))
         return [length for length in promise.prefixes if length <= longest]
 
     def load(self, rid: str, transfers: list[Any]) -> bool:
         if not (runs := self._group.resolve_transfers(transfers, allow_partial=True, allow_missing_kv=True)):
             return False
         self.cancel_queued_load(rid)
-        self._queued[rid] = runs, self._promises.pop(rid, None)
+        if self._is_layerwise:
+            self._queued[rid] = runs, self._promises.pop(rid, None)
+            return True
+        if not self._copy_now(runs, self._hints.pop(rid, None)):
+            return False
+        # SGLang holds the request as loading until its batch starts, or until it is cancelled.
+        self._queued[rid] = [], None
         return True
 
     def cancel_queued_load(self, rid: str) -> bool:
@@ -125,6 +148,8 @@ class KvrouterdLinker(UnifiedCacheLinker):
         return runs is not None
 
     def start_layer_wise_loading(self) -> int:
+        if not self._is_layerwise:
+            self._queued.clear()
         if not self._queued:
             return -1
         queued, self._queued, index = self._queued.values(), {}, next(self._batches)
@@ -168,12 +193,8 @@ class KvrouterdLinker(UnifiedCacheLinker):
         self, rid: str, transfers: list[Any], peer_hint: str | None = None
     ) -> Future[list[int]]:
         """For the `prefetch` load mode, where a failed read is recomputed and nothing need be claimed."""
-        if peer_hint is not None:
-            # The read that follows has no request id.
-            self._hints[transfers[0].keys[0]] = peer_hint
-            if len(self._hints) > _MAX_HINTS:
-                self._hints.popitem(last=False)
-        return self._read(self._find, transfers, peer_hint)
+        hint = self._hint_for_prefetch(transfers, self._hints.pop(rid, peer_hint))
+        return self._read(self._find, transfers, hint)
 
     def prefetch(self, transfers: list[Any]) -> Future[bool]:
         runs = self._group.resolve_transfers(transfers, allow_partial=True, allow_missing_kv=True)
@@ -192,9 +213,32 @@ class KvrouterdLinker(UnifiedCacheLinker):
 
     def close(self) -> None:
         self.reset()
+        self._stop_watching()
         self._writer.shutdown()
         self._readers.shutdown()
         self._fleet.close()
+
+    def _keep_hint(self, key: str, hint: str | None) -> None:
+        self._hints.pop(key, None)
+        if hint is not None:
+            self._hints[key] = hint
+        if len(self._hints) > _MAX_HINTS:
+            self._hints.popitem(last=False)
+
+    def _hint_for_prefetch(self, transfers: list[Any], hint: str | None) -> str | None:
+        # The read that follows the lookup has no request id.
+        self._keep_hint(transfers[0].keys[0], hint)
+        return hint
+
+    def _copy_now(self, runs: list[Any], hint: str | None) -> bool:
+        """True if every rank has all of its pages. Either way, nothing writes the slots any longer."""
+        pools = self._fleet.pools
+        hinted = [(self._run(run), None if trailing_pages(run) else hint) for run in runs]
+        # The client orders its copies after the current stream, and the forward may still use freed slots.
+        with get_device_module().stream(self.forward_stream):
+            loads = [(self._start_load(*run, hint), len(run[1])) for run, hint in hinted]
+            landed = [pools.record("load", load.result()) == pages for load, pages in loads]
+        return bool(self._least(all(landed)))
 
     def _needs(self, transfers: list[Any]) -> list[Need]:
         hashes = from_hex(next(transfer.keys for transfer in transfers if transfer.name == "kv"))
@@ -204,11 +248,14 @@ class KvrouterdLinker(UnifiedCacheLinker):
     def _find(self, transfers: list[Any], hint: str | None = None) -> list[int]:
         return in_common(self._fleet.pools.usable(self._needs(transfers), hint))
 
-    def _least(self, pages: int) -> int:
+    def _agreed(self, pages: int) -> int:
         """Shares of a split load depend on the prefix, so the ranks choose it together."""
-        if not self._split:
-            return pages
-        least = torch.tensor(pages)
+        return self._least(pages) if self._split else pages
+
+    def _least(self, number: int) -> int:
+        if self._fleet.pools.shard[1] == 1:
+            return number
+        least = torch.tensor(int(number))
         dist.all_reduce(least, dist.ReduceOp.MIN, self._ranks)
         return int(least)
 
@@ -216,10 +263,12 @@ class KvrouterdLinker(UnifiedCacheLinker):
         # `resolve_transfers` puts a pool's own device indices in `host_indices`.
         return str(run.name), from_hex(run.keys), slots_of(self.pools[run.name], run.host_indices)
 
-    def _start_load(self, name: str, hashes: list[bytes], slots: list[int]) -> Load | SplitLoad:
+    def _start_load(
+        self, name: str, hashes: list[bytes], slots: list[int], hint: str | None = None
+    ) -> Load | SplitLoad:
         pools = self._fleet.pools
         if name not in self._split:
-            return pools.load(name, hashes, slots, layerwise=True)
+            return pools.load(name, hashes, slots, layerwise=self._is_layerwise, hint=hint)
         return SplitLoad(
             pools.cache(name),
             hashes,
