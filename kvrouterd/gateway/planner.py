@@ -79,8 +79,8 @@ class Plan:
         own_tokens = max(option.engine_tokens, option.node_tokens, option.disk_tokens)
         if not found or option.peer_tokens <= own_tokens or found.prefixes.fleet_pages > _MAX_HINT_PAGES:
             return {}
-        # SGLang's OpenAI routes have no field for a hint.
-        if found.report.recipe.engine != "vllm":
+        engine = found.report.recipe.engine
+        if engine not in ("vllm", "sglang"):
             return {}
         pages = found.prefixes.fleet_pages
         sources = [
@@ -89,9 +89,11 @@ class Plan:
         # With several sources, the node's own choice knows which is near and alive.
         if len(sources) != 1 or sources == [option.engine.node]:
             return {}
-        return {
-            "kv_transfer_params": {"kv_hints": json.loads(write_hint(sources[0], found.hashes.pages[:pages]))}
-        }
+        hint = write_hint(sources[0], found.hashes.pages[:pages])
+        if engine == "sglang":
+            # Its OpenAI routes have no `kv_hints`. This parameter reaches the scheduler, as text.
+            return {"custom_params": {"supernode_peer": hint}}
+        return {"kv_transfer_params": {"kv_hints": json.loads(hint)}}
 
 
 class Planner:

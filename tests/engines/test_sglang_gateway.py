@@ -16,6 +16,8 @@ from tests.engines.sglang_servers import (
     node_for_engine,
     server_with_events,
 )
+from tests.engines.vllm_support import wait_for_router
+from tests.gateway.calls import call, chat_body, receive, send, text
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
@@ -42,6 +44,27 @@ def fleet(request, tmp_path_factory):
 
 def test_later_turns_reach_the_engine_with_their_prefix(fleet):
     chats.check_later_turns_reach_their_prefix(fleet, PAGE_TOKENS)
+
+
+def test_a_salted_chat_on_the_other_engine_follows_the_gateways_hint(fleet):
+    source, target = fleet.nodes
+    body = chat_body(text(300), model=fleet.model, max_tokens=6, temperature=0, cache_salt="pepper")
+    # A prefill engine answers no request itself.
+    gateway = chats.start_gateway(
+        fleet.cluster, fleet.router, f"--prefill-url=http://{source.engine_address}"
+    )
+    cold = receive(
+        send(source.engine_address, "/v1/chat/completions", body, {"Content-Type": "application/json"})
+    )
+    fleet.servers[0].forget()
+    wait_for_router(source)
+    warm = call(gateway, "/v1/chat/completions", body)
+    gateway.stop()
+    assert (warm.route["engine"], warm.route["reason"]) == (f"http://{target.engine_address}", "peer")
+    assert warm.json["choices"] == cold.json["choices"]
+    usage = warm.json["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= usage["prompt_tokens"] - PAGE_TOKENS
+    assert target.metric("kvrouterd_hints_total", outcome="followed") > 0
 
 
 def test_prefill_and_decode(fleet):
