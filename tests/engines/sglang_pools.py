@@ -41,11 +41,11 @@ def wait_for(condition):
         time.sleep(0.01)
 
 
-def host_pools(is_mla, layout):
+def host_pools(is_mla, layout, dtype):
     if is_mla:
-        device = MLATokenToKVPool(dtype=torch.bfloat16, kv_lora_rank=32, qk_rope_head_dim=16, **COMMON)
+        device = MLATokenToKVPool(dtype=dtype, kv_lora_rank=32, qk_rope_head_dim=16, **COMMON)
     else:
-        device = MHATokenToKVPool(dtype=torch.bfloat16, head_num=2, head_dim=16, **COMMON)
+        device = MHATokenToKVPool(dtype=dtype, head_num=2, head_dim=16, **COMMON)
     with get_memory().override(hicache_mem_layout=layout):
         kv = assembler.build_kv_host_pool(kv_pool=device, page_size=PAGE)
     sizes = {"intermediate_size": 32, "n_groups": 1, "num_heads": 2, "head_dim": 16, "state_size": 8}
@@ -61,7 +61,7 @@ def host_pools(is_mla, layout):
     return kv, MambaPoolHost(info.buffer_info, 2, 0, device_capacity=4, layout="page_first")
 
 
-def backend(options, is_mla, layout):
+def backend(options, is_mla, layout, dtype):
     names = {"module_path": "kvrouterd_client.connectors.sglang.hicache", "class_name": "KvrouterdStorage"}
     config = HiCacheStorageConfig(
         *(0, 1) * 3,
@@ -71,7 +71,7 @@ def backend(options, is_mla, layout):
         model_name="test",
         extra_config={"backend_name": "kvrouterd", "interface_v1": 1, **names, **options},
     )
-    kv, states = host_pools(is_mla, layout)
+    kv, states = host_pools(is_mla, layout, dtype)
     storage = StorageBackendFactory.create_backend("dynamic", config, kv)
     storage.register_mem_pool_host(kv)
     storage.register_mem_host_pool_v2(states, PoolName.MAMBA)
@@ -85,9 +85,9 @@ def fill(pool, index):
     return page
 
 
-def check_host_pools(is_mla, layout):
+def check_host_pools(is_mla, layout, dtype=torch.bfloat16):
     (writer, kv, states), (reader, other_kv, other_states) = (
-        backend(each, is_mla, layout) for each in OPTIONS
+        backend(each, is_mla, layout, dtype) for each in OPTIONS
     )
     keys, pages, state = new_keys(4), [fill(kv, page * PAGE) for page in (5, 1, 2)], fill(states, 3)
     bystander = fill(other_kv, PAGE)
@@ -111,9 +111,25 @@ def check_host_pools(is_mla, layout):
     reader.close()
 
 
-def linker(options):
+def check_draft_host_pool():
+    settings = False, "page_first", torch.bfloat16
+    (writer, *_), (reader, *_) = (backend(each, *settings) for each in OPTIONS)
+    draft, other, keys = host_pools(*settings)[0], host_pools(*settings)[0], new_keys(1)
+    writer.register_mem_host_pool_v2(draft, PoolName.DRAFT)
+    reader.register_mem_host_pool_v2(other, PoolName.DRAFT)
+    page, transfers = fill(draft, PAGE), [PoolTransfer(PoolName.DRAFT, indices([1]), keys=keys)]
+    assert writer.batch_set_v2(transfers) == {"draft": [True]}
+    wait_for(lambda: reader.batch_get_v2(transfers) == {"draft": [True]})
+    assert torch.equal(other.get_data_page(PAGE), page)
+    # The target's pool has the same shape, and must not get the draft's page.
+    assert reader.batch_exists(keys) == 0
+    writer.close()
+    reader.close()
+
+
+def linker(options, pool=None):
     sizes = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "kv_cache_dim": 48, "index_head_dim": 128}
-    pool = DSATokenToKVPool(dtype=torch.bfloat16, **sizes, **COMMON)
+    pool = pool or DSATokenToKVPool(dtype=torch.bfloat16, **sizes, **COMMON)
     params = SimpleNamespace(
         token_to_kv_pool_allocator=SimpleNamespace(get_kvcache=lambda: pool),
         page_size=PAGE,
@@ -122,6 +138,7 @@ def linker(options):
         attn_tp_cache_group=None,
         tp_cache_group=None,
         mtp_draft_device_pools=(),
+        sidecar_draft_device_pools=(),
     )
     config = {
         "linker": "KvrouterdLinker",
@@ -133,6 +150,26 @@ def linker(options):
     )
     pool.register_layer_transfer_counter(made.layer_done_counter)
     return made, pool
+
+
+def check_fp8_linker():
+    (writer, pool), (reader, other) = (
+        linker(each, MHATokenToKVPool(dtype=torch.float8_e4m3fn, head_num=2, head_dim=16, **COMMON))
+        for each in OPTIONS
+    )
+    stored, loaded = (
+        [buffer.view(torch.uint8) for buffer in (*each.k_buffer, *each.v_buffer)] for each in (pool, other)
+    )
+    for buffer in stored:
+        buffer.random_(1, 100)
+    transfers = [PoolTransfer(PoolName.KV, device_indices=indices([4, 1]), keys=new_keys(2))]
+    assert writer.offload(transfers)
+    wait_for(lambda: reader.lookup("request", transfers) == [1, 2])
+    assert reader.load("request", transfers)
+    for ours, theirs in zip(loaded, stored, strict=True):
+        assert torch.equal(ours[indices([4, 1])], theirs[indices([4, 1])])
+    writer.close()
+    reader.close()
 
 
 def check_sparse_linker():
@@ -187,4 +224,7 @@ with get_context().override_server_args(device="cpu", hicache_ratio=2.0):
     for layout in ("layer_first", "page_first", "page_first_direct"):
         check_host_pools(False, layout)
         check_host_pools(True, layout)
+    check_host_pools(False, "page_first", torch.float8_e4m3fn)
+    check_draft_host_pool()
+    check_fp8_linker()
     check_sparse_linker()

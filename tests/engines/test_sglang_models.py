@@ -117,22 +117,20 @@ def test_hicache_loads_mla(cluster, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("connector", "setting", "value_bytes"),
+    ("connector", "setting"),
     [
-        pytest.param(hicache_flags, "--tp-size=2", 4, id="hicache-tensor"),
-        pytest.param(hicache_flags, "--pp-size=2", 4, id="hicache-pipeline"),
-        pytest.param(hicache_flags, "--dp-size=2", 4, id="hicache-data"),
-        pytest.param(linker_flags, "--dp-size=2", 4, id="linker-data"),
-        pytest.param(hicache_flags, "--kv-cache-dtype=fp8_e4m3", 1, id="hicache-fp8"),
-        pytest.param(linker_flags, "--kv-cache-dtype=fp8_e4m3", 1, id="linker-fp8"),
+        pytest.param(hicache_flags, "--tp-size=2", id="hicache-tensor"),
+        pytest.param(hicache_flags, "--pp-size=2", id="hicache-pipeline"),
+        pytest.param(hicache_flags, "--dp-size=2", id="hicache-data"),
+        pytest.param(linker_flags, "--dp-size=2", id="linker-data"),
     ],
 )
-def test_a_hit_under_a_setting(cluster, tmp_path, connector, setting, value_bytes):
+def test_a_hit_under_parallelism(cluster, tmp_path, connector, setting):
     model = tiny_model(tmp_path, "llama")
     delivered_bytes = delivered_by_a_hit(
         cluster, VERSIONS[-1], tmp_path, model, lambda node: [*connector(node), setting]
     )
-    assert delivered_bytes == PAGES * PAGE_TOKENS * 4 * 2 * 2 * 64 * value_bytes
+    assert delivered_bytes == PAGES * PAGE_TOKENS * 4 * 2 * 2 * 64 * 4
 
 
 def test_every_rank_recomputes_a_load_that_one_rank_fails(cluster, tmp_path):
