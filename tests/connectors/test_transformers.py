@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -85,7 +86,6 @@ def test_weights_that_change_in_place_never_get_the_old_kv(connect, fleet, revis
 
 @pytest.mark.parametrize("revision", [None, "1"])
 def test_peft_adapters_never_get_each_others_kv(connect, fleet, revision):
-    peft = pytest.importorskip("peft")
     client, prompt = connect(fleet.a), torch.arange(33)[None]
 
     def adapted(seed):
