@@ -52,10 +52,17 @@ def share(fleet, prompt):
 @pytest.fixture(scope="module")
 def reader(fleet):
     """What an engine saw whose node has no router, and so can find pages only through a hint."""
-    node, prompts = fleet.cluster.node(256 << 20, None), [new_prompt(100), new_prompt(100)]
-    expected = [share(fleet, prompt).tokens for prompt in prompts]
+    node = fleet.cluster.node(256 << 20, None)
+    prompts = {name: new_prompt(100) for name in ("typed", "none", "kv_hint", "router_hint")}
+    expected = {name: share(fleet, prompt).tokens for name, prompt in prompts.items()}
     node.wait_ready()
-    config, report = tiering(node, backpressure=DETECTOR), fleet.folder / "reader.json"
+    host, _, port = node.listen.rpartition(":")
+    for_dynamo = {
+        "router_capabilities": ["router_hint"],
+        "control_advertise_host": host,
+        "control_ports": [port],
+    }
+    config, report = tiering(node, backpressure=DETECTOR, **for_dynamo), fleet.folder / "reader.json"
     task = {"model": fleet.first.model, "config": config, "prompts": prompts, "source": fleet.a.listen}
     subprocess.run(
         [program("python"), "-m", "tier_reader", json.dumps(task), report],
@@ -75,10 +82,15 @@ def test_a_second_engine_hits_through_the_tier(fleet):
 
 
 def test_a_typed_hint_names_the_source(reader):
-    assert reader.hinted == {"tokens": reader.expected[0], "cached_tokens": 96}
-    assert reader.unhinted == {"tokens": reader.expected[1], "cached_tokens": 0}
+    assert reader.hinted == {"tokens": reader.expected["typed"], "cached_tokens": 96}
+    assert reader.unhinted == {"tokens": reader.expected["none"], "cached_tokens": 0}
     assert reader.node.metric("kvrouterd_hints_total", outcome="followed")
-    assert moved(reader.node, "remote_deliver") == 3 * CHUNK_BYTES
+    assert moved(reader.node, "remote_deliver") == 3 * 3 * CHUNK_BYTES
+
+
+@pytest.mark.parametrize("key", ["kv_hint", "router_hint"])
+def test_dynamos_hint_names_the_source(reader, key):
+    assert reader.from_dynamo[key] == {"tokens": reader.expected[key], "cached_tokens": 96}
 
 
 def test_backpressure_reaches_the_detector(reader):

@@ -21,16 +21,25 @@ from vllm.v1.kv_offload.tiering.factory import SecondaryTierFactory
 from kvrouterd_client.connectors._core_keys import to_router
 
 
-def hint_for(prompt, source):
+def payload_for(prompt, source):
     hashes = [None]
     for end in range(32, len(prompt) + 1, 32):
         hashes.append(hash_block_tokens(sha256, hashes[-1], prompt[end - 32 : end], None))
-    payload = {"source_control_endpoint": f"tcp://{source}", "block_hashes": to_router(hashes[1:], "vllm")}
-    return KvHintsEnvelope("0.1", "message", [KvHintAction("fetch", "kv.fetch", "1.0", payload)])
+    return {"source_control_endpoint": f"tcp://{source}", "block_hashes": to_router(hashes[1:], "vllm")}
 
 
-def generate(engine, prompt, hints=None):
-    options = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+def as_dynamo_sends(key, payload):
+    """Its `extra_args`. Under the earlier key there is no envelope. An envelope may hold other actions."""
+    actions = [
+        {"action_id": "a1", "action_type": "kv.other", "action_version": "1.0", "payload": {}},
+        {"action_id": "a2", "action_type": "kv.fetch", "action_version": "1.0", "payload": payload},
+    ]
+    envelope = {"protocol_version": "0.1", "message_id": "request", "actions": actions}
+    return {"kv_transfer_params": {key: envelope if key == "kv_hint" else payload}}
+
+
+def generate(engine, prompt, hints=None, extra_args=None):
+    options = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, extra_args=extra_args)
     engine.add_request(os.urandom(8).hex(), {"prompt_token_ids": prompt}, options, kv_hints=hints)
     outputs = []
     while engine.has_unfinished_requests():
@@ -83,9 +92,15 @@ def main(task):
         skip_tokenizer_init=True,
         kv_transfer_config=task["config"],
     )
-    engine, (hinted, unhinted) = llm.llm_engine, task["prompts"]
+    engine, prompts, unhinted = llm.llm_engine, task["prompts"], task["prompts"]["none"]
+    payloads = {name: payload_for(prompt, task["source"]) for name, prompt in prompts.items()}
+    typed = KvHintsEnvelope("0.1", "message", [KvHintAction("fetch", "kv.fetch", "1.0", payloads["typed"])])
     seen = {
-        "hinted": generate(engine, hinted, hint_for(hinted, task["source"])),
+        "hinted": generate(engine, prompts["typed"], typed),
+        "from_dynamo": {
+            key: generate(engine, prompts[key], extra_args=as_dynamo_sends(key, payloads[key]))
+            for key in ("kv_hint", "router_hint")
+        },
         "unhinted": generate(engine, unhinted),
     }
     core = engine.engine_core.engine_core

@@ -17,6 +17,8 @@ Caches = TypeVar("Caches")
 
 # A node limits the registrations of one client, and a training loop may update weights for weeks.
 _REVISIONS_PER_CLIENT = 16
+# In `kv_transfer_params`: Dynamo's key, its earlier key, and the name of vLLM's typed field.
+_HINT_KEYS = ("kv_hint", "router_hint", "kv_hints")
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ def hint_of(request: Any) -> str | None:
     """vLLM's HTTP server has no field for typed hints, so they may also come in `kv_transfer_params`."""
     if request.kv_hints is not None:
         return hint_text(request.kv_hints)
-    return hint_text(transfer_params(request).get("kv_hints"))
+    params = transfer_params(request)
+    return next((hint_text(params[key]) for key in _HINT_KEYS if params.get(key) is not None), None)
 
 
 def transfer_params(request: Any) -> Mapping[str, Any]:

@@ -1,6 +1,5 @@
 """A secondary tier for vLLM's TieringOffloadingSpec: its chunks in host memory are kvrouterd's pages."""
 
-import inspect
 import itertools
 import logging
 import time
@@ -22,6 +21,7 @@ from kvrouterd_client.connectors._core import Settings, Statistics, Tracker
 from kvrouterd_client.connectors._core_keys import from_offload_key, to_offload_key
 from kvrouterd_client.connectors._core_namespace import Namespace
 from kvrouterd_client.connectors.vllm._adapters import LoadedAdapter
+from kvrouterd_client.connectors.vllm._hosting import callers_variable
 from kvrouterd_client.connectors.vllm._layout import engine_format, namespace_of
 from kvrouterd_client.connectors.vllm._metrics import OPERATIONS, PAGES, log_through_vllm, metric_of
 from kvrouterd_client.connectors.vllm._options import Options, Registrations, hint_of
@@ -30,6 +30,14 @@ from kvrouterd_client.connectors.vllm._reporter import Reporter
 log = logging.getLogger("kvrouterd_client")
 
 _RequestContext = getattr(base, "SecondaryTierRequestContext", base.RequestOffloadingContext)
+# Dynamo reads these from the tier's entry, and sends hints only to an engine that has them.
+_DYNAMO_OPTIONS = (
+    "router_capabilities",
+    "control_advertise_host",
+    "control_host",
+    "control_port",
+    "control_ports",
+)
 
 
 @dataclass
@@ -63,13 +71,13 @@ class KvrouterdTier(base.SecondaryTierManager):
         super().__init__(offloading_spec, primary_kv_view, tier_type, backpressure_detector, **mode)
         log_through_vllm()
         self.locality = Locality(locality.upper()) if locality else None
-        self._options = Options.parse(options)
+        self._options = Options.parse(options, ignore=_DYNAMO_OPTIONS)
         self._settings, self._config = self._options.settings, offloading_spec.config
         if self._settings.layerwise:
             raise ValueError("kvrouterd's 'layerwise' is an option of the connector, not of the tier")
         self._rows = np.asarray(primary_kv_view).view(np.uint8)
         # A tier is not told the revision, quantization or overrides. The connector that builds it has them.
-        engine = _callers_variable("vllm_config", VllmConfig)
+        engine = callers_variable("vllm_config", VllmConfig)
         namespace = _namespace(self._settings, self._config, engine)
         self._registrations = Registrations(self._settings, namespace, self._register)
         self._reporter: Reporter | None = None
@@ -91,7 +99,7 @@ class KvrouterdTier(base.SecondaryTierManager):
 
     def on_new_request(self, req_context: Any) -> Any:
         # The context has no LoRA adapter. The connector that makes it has the request.
-        request = _callers_variable("request", Request)
+        request = callers_variable("request", Request)
         if self._reporter and request and (adapter := self._reporter.on_new_request(request)):
             req_context.set_state(adapter)
         self._request(req_context)
@@ -263,12 +271,3 @@ def _namespace(settings: Settings, config: Any, engine: Any) -> Namespace:
         if is_portable
         else (parallel.tp_size, parallel.pp_size, parallel.pcp_size, parallel.dcp_size),
     )
-
-
-def _callers_variable(name: str, kind: type) -> Any:
-    frame = inspect.currentframe()
-    while frame:
-        if isinstance(value := frame.f_locals.get(name), kind):
-            return value
-        frame = frame.f_back
-    return None
