@@ -1,6 +1,7 @@
 """Which salt a LoRA request gets as its adapter's files and loads change. tests/engines has real vLLM."""
 
 import os
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -8,9 +9,15 @@ import pytest
 from kvrouterd_client.connectors.vllm._adapters import Adapters
 
 
+@dataclass
+class Image:
+    identifier: str
+    mm_hash: str
+
+
 class Engine:
-    def __init__(self, folder):
-        self.folder, self.adapters = folder, Adapters(lambda: None)
+    def __init__(self, folder, settings=""):
+        self.folder, self.adapters = folder, Adapters(lambda: None, settings)
         self._core = type(
             "EngineCore", (), {"add_lora": lambda *_: self.during_load(), "remove_lora": lambda *_: True}
         )
@@ -29,8 +36,9 @@ class Engine:
     def load(self, **options):
         self._core().add_lora(self.lora(**options))
 
-    def request(self, salt=None, **options):
+    def request(self, salt=None, images=(), **options):
         request = SimpleNamespace(lora_request=self.lora(**options), cache_salt=salt, block_hashes=["old"])
+        request.mm_features = images
         request.update_block_hashes = lambda: request.block_hashes.append(request.cache_salt)
         request.adapter = self.adapters.salt(request)
         assert request.block_hashes == [request.cache_salt]
@@ -94,3 +102,16 @@ def test_files_that_change_during_a_load_name_nothing(engine):
     engine.during_load = lambda: engine.write("second")
     engine.load(number=2)
     assert engine.salt(number=2) not in (first, Engine(engine.folder).salt())
+
+
+def test_an_image_that_the_adapter_encodes_is_encoded_again_after_retraining(engine):
+    images = [Image("hash", "hash"), Image("adapter:hash", "hash")]
+    plain, old = engine.request(images=images).mm_features
+    engine.write("retrained")
+    engine.load(in_place=True)
+    assert engine.request(images=images).mm_features[0] == plain == images[0]
+    assert engine.request(images=images).mm_features[1].identifier != old.identifier
+
+
+def test_the_engines_lora_settings_are_in_the_salt(engine):
+    assert Engine(engine.folder, "a").salt() == Engine(engine.folder, "a").salt() != engine.salt()

@@ -6,7 +6,7 @@ vLLM's own prefix cache, its events, the pages and the handoff tickets all follo
 import logging
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any
 
@@ -42,8 +42,10 @@ class LoadedAdapter:
 class Adapters:
     """For the scheduler's thread."""
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[], None], settings: str = "") -> None:
+        """`settings` names the engine's options that change what an adapter does."""
         self._on_change = on_change
+        self._settings = settings
         self._by_id: dict[int, LoadedAdapter] = {}
         self._by_name: dict[str, LoadedAdapter] = {}
         # A request that outlived these may have left other weights' KV under their hashes, in vLLM's cache.
@@ -96,6 +98,13 @@ class Adapters:
             adapter = self._note(lora, adapter_stamp(lora.lora_path))
         version = adapter.version if adapter.is_current() else secrets.token_hex(16)
         request.cache_salt = f"{version}:{request.cache_salt or ''}"
+        # If adapters apply to the image encoder, vLLM caches its output by the adapter's name and path too.
+        request.mm_features = [
+            item
+            if item.mm_hash in (None, item.identifier)
+            else replace(item, identifier=f"{version}:{item.identifier}")
+            for item in request.mm_features
+        ]
         request.block_hashes.clear()
         request.update_block_hashes()
         return adapter
@@ -112,7 +121,8 @@ class Adapters:
             self._replaced_digests.add(earlier.digest)
         if not digest:
             log.warning("kvrouterd cannot identify the LoRA adapter %s: it shares no pages", lora.lora_name)
-        version = digest if digest and digest not in self._replaced_digests else secrets.token_hex(16)
+        is_shared = digest and digest not in self._replaced_digests
+        version = f"{digest}{self._settings}" if is_shared else secrets.token_hex(16)
         adapter = self._by_id[lora.lora_int_id] = LoadedAdapter(lora.lora_path, stamp, digest, version)
         self._by_name.pop(lora.lora_name, None)
         if len(lora.lora_name.encode()) <= _REPORTED_NAME_BYTES:

@@ -16,6 +16,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from kvrouterd_client.connectors._core import Settings
 from kvrouterd_client.connectors._core_namespace import Namespace
+from kvrouterd_client.connectors.vllm._identity import check_hashes, draft_facts, model_facts
 from kvrouterd_client.connectors.vllm._messages import GroupShape
 
 log = logging.getLogger("kvrouterd_client")
@@ -30,7 +31,8 @@ def engine_format() -> dict[str, str]:
 
 
 def namespace_of(settings: Settings, config: Any) -> Namespace:
-    model, cache, speculation = config.model_config, config.cache_config, config.speculative_config
+    check_hashes(config)
+    model, cache = config.model_config, config.cache_config
     if cache.prefix_caching_hash_algo.startswith("xxhash") and "PYTHONHASHSEED" not in os.environ:
         log.warning("xxhash block hashes differ in each engine: to share pages, set PYTHONHASHSEED on all")
     namespace = Namespace.of(settings, model.model_weights or model.model, model.revision)
@@ -44,11 +46,10 @@ def namespace_of(settings: Settings, config: Any) -> Namespace:
         quantization=model.quantization,
         config=_config_digest(model),
     )
-    if speculation and speculation.draft_model_config:
-        draft = speculation.draft_model_config
-        name = "own" if draft.model == model.model else f"{draft.model}@{draft.revision}"
-        namespace = namespace.with_format(draft=f"{speculation.method}:{name}")
-    return namespace
+    if current_platform.is_fp8_fnuz():
+        # Some AMD GPUs read the same bytes as other numbers, and vLLM calls their device "cuda" too.
+        namespace = namespace.with_format(fp8="fnuz")
+    return namespace.with_format(**model_facts(config), **draft_facts(settings, config))
 
 
 def _config_digest(model: Any) -> str:
@@ -68,6 +69,12 @@ def drops_last_page(config: Any) -> bool:
     """A drafter's KV may depend on the next token. 0.35 hashes that token, and 0.33 recomputes the page."""
     speculation = config.speculative_config
     return hasattr(speculation, "use_eagle_block_drop") and bool(speculation.use_eagle_block_drop())
+
+
+def lookahead_tokens(config: Any) -> int:
+    """How many of the tokens after a position decide the drafter's KV there."""
+    tokens: int = config.num_hash_lookahead_tokens
+    return config.num_prefill_lookahead_tokens if drops_last_page(config) else tokens
 
 
 def layer_specs(group: Any) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from vllm.v1.request import Request
 
 from kvrouterd_client import HashRecipe
 from kvrouterd_client.connectors.vllm._adapters import Adapters, LoadedAdapter
+from kvrouterd_client.connectors.vllm._identity import adapter_settings
 from kvrouterd_client.connectors.vllm._options import Registrations
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
@@ -25,7 +26,7 @@ class Reporter:
         self._block_tokens = block_tokens
         self._page_tokens = page_tokens
         self._hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
-        self._adapters = Adapters(self._report)
+        self._adapters = Adapters(self._report, adapter_settings(config))
         if config.lora_config:
             # That module imports the connectors' factory, and is loaded by now.
             from vllm.v1.engine.core import EngineCore
