@@ -76,7 +76,7 @@ class BlockPool:
 class Engine:
     """The KV of a token is its id, in each of two layers. Each rank has one head."""
 
-    def __init__(self, node, model, ranks=1, **options):
+    def __init__(self, node, model, ranks=1, lookahead_tokens=0, hands_off=True, **options):
         self.pool, self.tables, self.statistics = BlockPool(), {}, Statistics()
         self.kv = torch.zeros(ranks, 2, BLOCKS, 1, PAGE_TOKENS, dtype=torch.int64)
         layers = [((1, PAGE_TOKENS), torch.int64)] * 2
@@ -89,9 +89,9 @@ class Engine:
         )
         parsed = Options.parse({"address": node.address, "lookup_timeout": 10} | options)
         namespace = Namespace(name=model, revision=parsed.settings.revision or "1")
-        paging = Paging(manager, [shape], PAGE_TOKENS, False)
+        paging = Paging(manager, [shape], PAGE_TOKENS, False, lookahead_tokens)
         self.scheduler = Scheduler(
-            parsed, namespace, [shape], paging, self.pool, self.statistics, workers=ranks
+            parsed, namespace, [shape], paging, self.pool, self.statistics, workers=ranks, hands_off=hands_off
         )
         self.workers = [
             Worker(parsed.settings, [(shape, list(self.kv[rank]))], {"0": 0, "1": 1}, rank, self.statistics)
@@ -274,7 +274,8 @@ def test_a_hint_reaches_the_node(fleet, start):
     source.serve(tokens)
     blocks = to_router(page_hashes(tokens, PAGE_TOKENS), "vllm")
     hint = {"source_control_endpoint": f"tcp://{fleet.a.listen}", "block_hashes": blocks}
-    for fields in ({"kv_hints": hint}, {"kv_transfer_params": {"kv_hints": hint}}):
+    in_params = [{"kv_transfer_params": {key: hint}} for key in ("kv_hint", "router_hint", "kv_hints")]
+    for fields in ({"kv_hints": hint}, *in_params):
         followed = fleet.b.metric("kvrouterd_hints_total", outcome="followed")
         assert reader.match(new_request(tokens, **fields)) == (8, True)
         assert fleet.b.metric("kvrouterd_hints_total", outcome="followed") == followed + 1
@@ -294,6 +295,51 @@ def test_prefill_hands_over_once_and_only_to_its_own_prompt(fleet, start):
     decode.await_load(request)
     assert decode.has_kv(request, 4, 10)
     assert decode.match(new_request(tokens, kv_transfer_params=params))[0] <= 8
+
+
+def test_a_drafter_that_reads_ahead_saves_and_hands_over_only_final_kv(fleet, start):
+    prefill, decode = (start(fleet.a, lookahead_tokens=3) for _ in range(2))
+    tokens = new_tokens(13)
+    params = prefill.serve(tokens, kv_transfer_params={"do_remote_decode": True})
+    assert decode.finds(tokens) == 8
+    assert decode.match(new_request([*tokens[:-1], 1], kv_transfer_params=params))[0] == 8
+    request = new_request(tokens, kv_transfer_params=params)
+    assert decode.admit(request) == 10
+    decode.await_load(request)
+    assert decode.has_kv(request, 0, 10)
+
+
+def test_a_handoff_is_left_to_another_connector(fleet, start):
+    engine, tokens = start(fleet.a, hands_off=False), new_tokens(9)
+    assert engine.serve(tokens, kv_transfer_params={"do_remote_decode": True}) is None
+    request = new_request(tokens, kv_transfer_params={"do_remote_prefill": True})
+    assert engine.match(request) == (0, False)
+    request.kv_transfer_params["do_remote_prefill"] = False  # As NIXL's connector does, also if it fails.
+    assert engine.match(request) == (8, True)
+    assert "take_invalid" not in engine.statistics.totals()
+
+
+def test_what_another_connector_loads_is_saved_only_after_that_step(fleet, start):
+    engine, request = start(fleet.a), new_request(new_tokens(13))
+    engine.admit(request)
+    request.num_computed_tokens = 8
+    engine.step(request, 1)
+    assert not engine.statistics.totals().get("store_ok") and not engine.scheduler.pins
+    engine.step(request, 4)
+    engine.settle()
+    assert engine.finds(request.all_token_ids) == 12
+
+
+def test_a_prompt_that_another_connector_shortens_after_the_lookup(fleet, start):
+    engine, tokens = start(fleet.a), new_tokens(12)
+    engine.serve(tokens)
+    request = new_request(tokens)
+    engine.match(request)
+    request.num_tokens = 11
+    request.block_hashes.pop()
+    assert engine.admit(request) == 8
+    engine.await_load(request)
+    assert engine.has_kv(request, 0, 8)
 
 
 def test_an_unwanted_handoff_is_withdrawn(fleet, start):

@@ -18,10 +18,16 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.request import RequestStatus
 
 from kvrouterd_client.connectors._core import Statistics
+from kvrouterd_client.connectors.vllm._hosting import (
+    leaves_handoffs_to_another,
+    outer_transfer_config,
+    register_by_name,
+)
 from kvrouterd_client.connectors.vllm._layout import (
     describe_groups,
     drops_last_page,
     layer_specs,
+    lookahead_tokens,
     namespace_of,
 )
 from kvrouterd_client.connectors.vllm._messages import GroupShape, Report, Step
@@ -67,10 +73,9 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker: Worker | None = None
         self._shapes: list[GroupShape] = []
         self._invalid_blocks: set[int] = set()
-        if (
-            role == KVConnectorRole.SCHEDULER
-            and self._kv_transfer_config.kv_load_failure_policy != "recompute"
-        ):
+        outer = outer_transfer_config(self._kv_transfer_config)
+        self._hands_off = not leaves_handoffs_to_another(outer)
+        if role == KVConnectorRole.SCHEDULER and outer.kv_load_failure_policy != "recompute":
             log.warning(
                 'set "kv_load_failure_policy": "recompute" in --kv-transfer-config: without it, a page that '
                 "is evicted or a node that stops during a load fails the request with HTTP 500"
@@ -116,15 +121,19 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         # vLLM repeats the handshake when it wakes. A new scheduler would go back to the first revision.
-        if self._started_scheduler or not all(isinstance(each, _Shapes) for each in metadata.values()):
+        if self._started_scheduler:
             return
+        if not all(isinstance(each, _Shapes) for each in metadata.values()):
+            raise ValueError(
+                "kvrouterd got another connector's handshake: this MultiConnector passes on only one"
+            )
         config, manager = self._vllm_config, self._kv_cache_manager
         shapes = [shape for (_, rank), each in sorted(metadata.items()) if not rank for shape in each.shapes]
         if not shapes:
             raise ValueError("kvrouterd cannot serve this model: vLLM caches no prefixes of it")
         namespace = namespace_of(self._options.settings, config)
         _, hash_tokens = resolve_kv_cache_block_sizes(self._kv_cache_config, config)
-        paging = Paging(manager, shapes, hash_tokens, drops_last_page(config))
+        paging = Paging(manager, shapes, hash_tokens, drops_last_page(config), lookahead_tokens(config))
         self._started_scheduler = Scheduler(
             self._options,
             namespace,
@@ -135,6 +144,7 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
             workers=len(metadata),
             loads=self._kv_transfer_config.is_kv_consumer,
             saves=self._kv_transfer_config.is_kv_producer,
+            hands_off=self._hands_off,
         )
         self._reporter = Reporter(config, self._scheduler.registrations, hash_tokens, paging.main_page_tokens)
         log.info("kvrouterd shares the pages of %s (%s)", namespace.model, namespace.kv_format)
@@ -231,6 +241,9 @@ class KvrouterdConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_worker_meta(self) -> _ReportMetadata | None:
         report = self._worker.report() if self._worker else None
         return _ReportMetadata(report) if report else None
+
+
+register_by_name(KvrouterdConnector)
 
 
 def _check_config(config: Any, cache_config: Any, options: Options) -> None:

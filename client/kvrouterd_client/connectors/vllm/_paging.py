@@ -9,10 +9,16 @@ from kvrouterd_client.connectors.vllm._messages import GroupShape, HandoffPages,
 
 class Paging:
     def __init__(
-        self, manager: Any, shapes: Sequence[GroupShape], hash_tokens: int, drops_last_page: bool
+        self,
+        manager: Any,
+        shapes: Sequence[GroupShape],
+        hash_tokens: int,
+        drops_last_page: bool,
+        lookahead_tokens: int = 0,
     ) -> None:
         """`manager` is vLLM's KVCacheManager. `drops_last_page` is for drafters that read a token ahead."""
         self._manager, self._drops_last_page, self.hash_tokens = manager, drops_last_page, hash_tokens
+        self.lookahead_tokens = lookahead_tokens
         self._rules = manager.coordinator.single_type_managers
         self._groups = {shape.group: shape for shape in shapes}
         self._alignment = math.lcm(*(rule.block_size for rule in self._rules))
@@ -54,11 +60,20 @@ class Paging:
 
     def handoff_tokens(self, prompt_tokens: int) -> int:
         """The decoder computes the last token itself. A state exists only at the end of a page."""
+        # Beyond this, a drafter's KV depends on tokens that the prefill engine sampled.
+        tokens = max(0, prompt_tokens - max(1, self.lookahead_tokens))
         if self._has_kv_of_each_token:
-            return prompt_tokens - 1
+            return tokens
         if self._drops_last_page:
             return max(0, self.last_boundary(prompt_tokens) - self._alignment)
-        return self.last_boundary(prompt_tokens - 1)
+        return self.last_boundary(tokens)
+
+    def final_tokens(self, request: Any, computed_tokens: int) -> int:
+        """The tokens of the pages that nothing will write again."""
+        # A drafter that reads several tokens ahead rewrites its last positions in the next step.
+        tokens = max(0, computed_tokens - max(0, self.lookahead_tokens - 1))
+        # Only verified tokens have hashes, so no speculative token is ever saved.
+        return min(tokens // self.hash_tokens, len(request.block_hashes)) * self.hash_tokens
 
     def can_end_at(self, tokens: int) -> bool:
         return self._has_kv_of_each_token or not tokens % self._alignment

@@ -41,7 +41,7 @@ class _State:
     adapter: LoadedAdapter | None = None
     lookup: _Lookup | None = None
     held_tokens: int = 0
-    """What the engine's own cache had at the last match."""
+    """What the engine's own cache had at the last match, and then what this connector loads too."""
     load_failed: bool = False
     may_save: bool = True
     saved_tokens: int = 0
@@ -70,10 +70,12 @@ class Scheduler:
         workers: int = 1,
         loads: bool = True,
         saves: bool = True,
+        hands_off: bool = True,
     ) -> None:
         self._options, self._settings, self._statistics = options, options.settings, statistics
         self._shapes, self._paging, self._pool = shapes, paging, block_pool
         self._loads, self._saves = loads, saves
+        self._hands_off = hands_off
         self.registrations = Registrations(options.settings, namespace, self._register)
         self.pins = Pins(block_pool, workers)
         self._lookups: Tracker[str] = Tracker("lookup", statistics)
@@ -93,10 +95,10 @@ class Scheduler:
         state = self._states[request.request_id] = _State(
             request, adapter, may_save=self._saves and not request.resumable
         )
-        params, has_tokens = transfer_params(request), request.prompt_embeds is None
-        if params.get("do_remote_decode") and has_tokens and state.may_save:
+        params, may_hand_off = transfer_params(request), self._hands_off and request.prompt_embeds is None
+        if params.get("do_remote_decode") and may_hand_off and state.may_save:
             state.to_offer_tokens = self._paging.handoff_tokens(request.num_prompt_tokens)
-        if params.get("do_remote_prefill") and has_tokens:
+        if params.get("do_remote_prefill") and may_hand_off:
             state.to_take = self._accept_ticket(request, params)
         if self._may_load(state) and not state.to_take and not self._awaits_revision:
             self._start_lookup(state)
@@ -112,7 +114,9 @@ class Scheduler:
             return 0, False
         if state.to_take and state.to_take.tokens > held_tokens:
             return state.to_take.tokens - held_tokens, True
-        limit, layerwise = request.num_tokens - 1, self._settings.layerwise
+        # Another connector may have shortened the prompt since its lookup.
+        limit = min(request.num_tokens - 1, len(request.block_hashes) * self._paging.hash_tokens)
+        layerwise = self._settings.layerwise
         if layerwise:
             # The forward must not write to a page that is still arriving.
             limit = self._paging.last_boundary(limit)
@@ -126,6 +130,7 @@ class Scheduler:
     def allocated(self, request: Any, external_tokens: int) -> None:
         state = self._states[request.request_id]
         held, end = state.held_tokens, state.held_tokens + external_tokens
+        state.held_tokens = end
         self._admitted.add(request.request_id)
         if state.lookup and state.lookup.present:
             state.saved_tokens = self._paging.longest_prefix(state.lookup.present, 0, request.num_tokens)
@@ -147,6 +152,12 @@ class Scheduler:
     def build_step(self, scheduled_tokens: Mapping[str, int]) -> Step:
         """Called before vLLM adds this step's tokens to each request's count."""
         may_fail = any(job.layerwise for job in self._step.loads.values())
+        # Another connector's load may also run, and fail, in this step's forward.
+        may_fail |= any(
+            state.request.num_computed_tokens > state.held_tokens
+            for state in map(self._states.get, self._admitted)
+            if state
+        )
         self._unconfirmed = []
         for request_id, tokens in scheduled_tokens.items():
             state = self._states[request_id]
@@ -220,12 +231,16 @@ class Scheduler:
         skips = getattr(request, "skip_reading_prefix_cache", None) or getattr(
             request, "skip_reading_external_kv", None
         )
+        # The connector that takes the handoff clears this flag once the request has its blocks.
+        if not self._hands_off and transfer_params(request).get("do_remote_prefill"):
+            return False
         return self._loads and not state.load_failed and not skips and state.has_its_weights()
 
     def _accept_ticket(self, request: Any, params: Mapping[str, Any]) -> Ticket | None:
         try:
             ticket = Ticket.parse(params)
-            if not ticket.fits(request) or not self._paging.can_end_at(ticket.tokens):
+            fits = ticket.fits(request, self._paging.lookahead_tokens)
+            if not fits or not self._paging.can_end_at(ticket.tokens):
                 raise ValueError("it was made for another prompt or page size")
         except ValueError as error:
             log.warning("kvrouterd ignores the handoff of request %s: %s", request.request_id, error)
@@ -284,10 +299,9 @@ class Scheduler:
         if 0 < state.to_offer_tokens <= computed_tokens:
             tokens, state.to_offer_tokens = state.to_offer_tokens, 0
             if paging.has_prefix(request, tokens) and state.has_its_weights():
-                state.offered = Ticket.issue(request, tokens)
+                state.offered = Ticket.issue(request, tokens, paging.lookahead_tokens)
                 self._pin(Job(paging.to_hand_off(request, 0, tokens), state.offered.id))
-        # Only verified tokens have hashes, so no speculative token is ever saved.
-        end = min(computed_tokens // paging.hash_tokens, len(request.block_hashes)) * paging.hash_tokens
+        end = paging.final_tokens(request, computed_tokens)
         if end <= state.saved_tokens or not state.has_its_weights():
             return
         if self.pins.are_many or time.monotonic() < self._backpressure_until_s:

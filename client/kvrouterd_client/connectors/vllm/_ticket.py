@@ -21,8 +21,8 @@ class Ticket:
     tokens: int
 
     @classmethod
-    def issue(cls, request: Any, tokens: int) -> "Ticket":
-        return cls(f"{_digest(request, tokens)}-{secrets.token_hex(16)}", tokens)
+    def issue(cls, request: Any, tokens: int, lookahead_tokens: int = 0) -> "Ticket":
+        return cls(f"{_digest(request, tokens + lookahead_tokens)}-{secrets.token_hex(16)}", tokens)
 
     @classmethod
     def parse(cls, params: Mapping[str, Any]) -> "Ticket":
@@ -34,8 +34,10 @@ class Ticket:
             raise ValueError(f"{_FIELD!r} is not as the prefill engine returned it")
         return cls(name, tokens)
 
-    def fits(self, request: Any) -> bool:
-        return self.tokens < request.num_prompt_tokens and self.id.startswith(_digest(request, self.tokens))
+    def fits(self, request: Any, lookahead_tokens: int = 0) -> bool:
+        """A drafter's KV also depends on the `lookahead_tokens` after the last one handed over."""
+        digest = _digest(request, self.tokens + lookahead_tokens)
+        return self.tokens < request.num_prompt_tokens and self.id.startswith(digest)
 
     def to_params(self) -> dict[str, Any]:
         return {
