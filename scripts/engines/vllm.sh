@@ -6,6 +6,7 @@ cd "$(dirname "$0")/../.."
 for version in ${VLLM_VERSIONS:-0.33.0 0.35.0}; do
   folder=${XDG_CACHE_HOME:-$HOME/.cache}/kvrouterd-engines/vllm-$version
   scripts/engines/install_vllm.sh "$folder" "$version"
+  scripts/engines/install_vllm_extras.sh "$folder"
   echo "Testing vLLM $version"
   KVROUTERD_TEST_VLLM=$folder/venv .venv/bin/python -m pytest -m engines tests/engines/test_vllm*.py "$@"
 done

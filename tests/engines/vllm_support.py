@@ -32,6 +32,16 @@ def program(name):
     return f"{os.environ['KVROUTERD_TEST_VLLM']}/bin/{name}"
 
 
+def vllm_version():
+    (folder,) = Path(program("python")).parents[1].glob("lib/*/site-packages/vllm-*.dist-info")
+    return tuple(map(int, folder.name.removeprefix("vllm-").split(".")[:2]))
+
+
+def with_triton():
+    """0.35 needs Triton to speculate or take embeddings. It accepts the interpreter if it sees no device."""
+    return {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if vllm_version() >= (0, 35) else {}
+
+
 def environment(threads=1):
     return os.environ | {
         "PYTHONPATH": f"{ROOT}/client:{ROOT}/tests/engines/vllm_cpu",
@@ -45,11 +55,17 @@ def environment(threads=1):
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
+        "UCX_NET_DEVICES": "lo",
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_OFFLINE": "1",
     }
+
+
+def with_extras():
+    """The variables that let vLLM import NIXL and torchvision."""
+    return {"PYTHONPATH": f"{environment()['PYTHONPATH']}:{Path(program('python')).parents[2]}/extras"}
 
 
 def connector(node, policy="recompute", **options):
@@ -179,6 +195,7 @@ class Server:
         in_process=False,
         address=None,
         takes_text=False,
+        variables=None,
     ):
         """With `in_process`, the worker is in the scheduler's process, as on one GPU. It starts sooner."""
         self.model, self.http = str(model), address or free_address()
@@ -200,7 +217,8 @@ class Server:
             *(("--kv-transfer-config", json.dumps(transfer_config)) if transfer_config else ()),
             *("--worker-extension-cls", "worker_extension.Extension", *flags),
         ]
-        variables = environment(threads) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0" if in_process else "1"}
+        variables = environment(threads) | (variables or {})
+        variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0" if in_process else "1"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 command, env=variables, stdout=log, stderr=log, start_new_session=True
@@ -238,17 +256,18 @@ class Server:
         )
         return _WITHOUT_PROXY.open(request, timeout=120)
 
-    def post(self, path, body=None):
-        with self.open(path, body or {}) as response:
+    def post(self, path, body=None, headers=None):
+        with self.open(path, body or {}, headers) as response:
             return json.loads(response.read() or "null")
 
     def body(self, prompt, tokens, **fields):
         options = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
         return {"model": self.model, "prompt": prompt, "max_tokens": tokens, **options, **fields}
 
-    def complete(self, prompt, tokens=8, **fields):
+    def complete(self, prompt, tokens=8, rank=None, **fields):
         body = self.body(prompt, tokens, logprobs=0, return_tokens_as_token_ids=True, **fields)
-        response = self.post("/v1/completions", body)
+        headers = None if rank is None else {"X-data-parallel-rank": str(rank)}
+        response = self.post("/v1/completions", body, headers)
         choice, details = response["choices"][0], response["usage"].get("prompt_tokens_details") or {}
         return Answer(
             choice["token_ids"],
