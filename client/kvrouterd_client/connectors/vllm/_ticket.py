@@ -23,8 +23,8 @@ class Ticket:
     """Whether the pages are offered in the form that a HiSparse decoder takes."""
 
     @classmethod
-    def issue(cls, request: Any, tokens: int, hisparse: bool = False) -> "Ticket":
-        return cls(f"{_digest(request, tokens)}-{secrets.token_hex(16)}", tokens, hisparse)
+    def issue(cls, request: Any, tokens: int, lookahead_tokens: int = 0, hisparse: bool = False) -> "Ticket":
+        return cls(f"{_digest(request, tokens + lookahead_tokens)}-{secrets.token_hex(16)}", tokens, hisparse)
 
     @classmethod
     def parse(cls, params: Mapping[str, Any]) -> "Ticket":
@@ -36,8 +36,10 @@ class Ticket:
             raise ValueError(f"{_FIELD!r} is not as the prefill engine returned it")
         return cls(name, tokens, fields.get("hisparse") is True)
 
-    def fits(self, request: Any) -> bool:
-        return self.tokens < request.num_prompt_tokens and self.id.startswith(_digest(request, self.tokens))
+    def fits(self, request: Any, lookahead_tokens: int = 0) -> bool:
+        """A drafter's KV also depends on the `lookahead_tokens` after the last one handed over."""
+        digest = _digest(request, self.tokens + lookahead_tokens)
+        return self.tokens < request.num_prompt_tokens and self.id.startswith(digest)
 
     def to_params(self) -> dict[str, Any]:
         fields = {"version": _VERSION, "id": self.id, "tokens": self.tokens}
