@@ -10,7 +10,7 @@ DEMO_PINS := $(shell grep -oE '"(torch==|transformers~=)[^"]+"' pyproject.toml)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-packaging test-engines test-deploy test-slow test-chaos test-flakes test-gpu
-.PHONY: test-tcp test-rdma test-sanitizers test-aarch64 lint proto proto-baseline references redis-server
+.PHONY: test-s3 test-tcp test-rdma test-sanitizers test-aarch64 lint proto proto-baseline references redis-server
 
 install: .venv/.installed $(KERNEL)
 
@@ -59,6 +59,12 @@ redis-server:
 
 test-packaging: install
 	$(BIN)/pytest -m packaging
+
+test-s3: install .tools/seaweedfs/bin/weed
+	PATH="$$PATH:$(CURDIR)/.tools/seaweedfs/bin" $(BIN)/pytest -m s3
+
+.tools/seaweedfs/bin/weed:
+	command -v weed >/dev/null || micromamba create -q -y -p $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs
 
 test-slow: install .tools/grpcurl/bin/grpcurl .tools/envoy/.installed
 	PATH="$$PATH:$(CURDIR)/.tools/grpcurl/bin" $(BIN)/pytest -m slow

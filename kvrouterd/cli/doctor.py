@@ -30,6 +30,7 @@ from kvrouterd.cli.problems import SLOW_KERNEL_FIXES, refusals
 from kvrouterd.errors import StartupError
 from kvrouterd.node.peers import protocol
 from kvrouterd.node.peers.transports import Transports
+from kvrouterd.pools.objects import OBJECT_STORE_FIX, check_installed
 from kvrouterd.pools.topology import describe_devices
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.logs import printable
@@ -92,6 +93,8 @@ async def _examine(settings: NodeSettings, gateways: Sequence[Address] = ()) -> 
         for each in node.get("problems", ())
         if each["what"] not in said
     )
+    if settings.object_store_url:
+        findings.append(await _check_object_store(settings.object_store_url))
     fleet = await survey(settings.routers, [settings.listen.local] if node else [], gateways)
     routers = fleet["routers"]
     for each in routers:
@@ -155,6 +158,27 @@ def _check_tcp_port(settings: NodeSettings, is_running: bool) -> Finding:
         except StartupError as error:
             return Finding("transport", "fail", str(error), "Free that port, or choose another.")
     return Finding("transport", "ok", f"the kernel's TCP, on port {settings.tcp_port or 'any'}")
+
+
+async def _check_object_store(url: str) -> Finding:
+    """Writes, reads and deletes a small object beside the node's own."""
+    try:
+        check_installed()
+        from kvrouterd.pools.objects.bucket import Bucket, BucketError
+
+        bucket, name = Bucket(url), f"doctor/{secrets.token_hex(8)}"
+    except StartupError as error:
+        return Finding("objects", "fail", str(error), OBJECT_STORE_FIX)
+    try:
+        async with asyncio.timeout(2 * TIMEOUT_S):
+            await bucket.list("doctor")
+            await bucket.write(name, b"kvrouterd")
+            await bucket.read(name, 0, 1)
+            await bucket.delete(name)
+    except (BucketError, TimeoutError) as error:
+        cause = str(error) or f"{url} did not answer in {2 * TIMEOUT_S:g} s"
+        return Finding("objects", "fail", f"the object store is failing: {cause}", OBJECT_STORE_FIX)
+    return Finding("objects", "ok", f"the object store {url} lists, writes, reads and deletes")
 
 
 def _check_gateway(gateway: Report) -> list[Finding]:

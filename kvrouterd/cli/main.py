@@ -89,6 +89,10 @@ def demo(model: str) -> None:
     metavar="N[,N...]",
     help="Several make a sweep.",
 )
+@click.option("--disk-pages-per-node", default=0, type=click.IntRange(0, 1 << 22), metavar="N")
+@click.option(
+    "--object-store-pages", default=0, type=click.IntRange(0), metavar="N", help="For the whole fleet."
+)
 @click.option("--routing", default="round-robin", type=click.Choice(["round-robin", "cache-aware"]))
 @click.option("--eviction", default="lru", type=click.Choice(["lru", "frequency"]))
 @click.option("--json", "as_json", is_flag=True, help="Print an object, or a list of them for a sweep.")
@@ -100,6 +104,8 @@ def replay(
     trace: Path,
     nodes: int,
     pages_per_node: list[int],
+    disk_pages_per_node: int,
+    object_store_pages: int,
     routing: str,
     eviction: str,
     as_json: bool,
@@ -107,7 +113,7 @@ def replay(
     **weights: float,
 ) -> None:
     """Estimate a fleet's hit rate from a request trace in Mooncake's format."""
-    from kvrouterd.cli.replay import run_replay
+    from kvrouterd.cli.replay import LowerTiers, run_replay
 
     run_replay(
         trace,
@@ -115,6 +121,7 @@ def replay(
         pages_per_node,
         Weights(**weights) if routing == "cache-aware" else None,
         eviction,
+        LowerTiers(disk_pages_per_node, object_store_pages),
         as_json,
         plot,
     )

@@ -134,7 +134,9 @@ def _gateway_problems(report: Report) -> Iterator[Problem]:
 
 def _node_problems(report: Report) -> Iterator[Problem]:
     nodes = live_nodes(report)
-    fleet_has_pages = any(pool["pages"] for node in nodes for pool in node["pools"])
+    fleet_has_pages = any(
+        node["object_store_pages"] or any(pool["pages"] for pool in node["pools"]) for node in nodes
+    )
     for node in nodes:
         for kind, what, fix in _problems_of(node, fleet_has_pages, len(nodes) > 1):
             yield kind, f"node {node['address']}: {what}", fix

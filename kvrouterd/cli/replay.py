@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from rich.console import Console
@@ -15,12 +15,18 @@ from kvrouterd.replay.trace import Request, TraceError, read_trace
 from kvrouterd.serving.weights import Weights
 
 
+class LowerTiers(NamedTuple):
+    disk_pages_per_node: int
+    object_store_pages: int
+
+
 def run_replay(
     trace: Path,
     nodes: int,
     capacities: Sequence[int],
     weights: Weights | None,
     eviction: str,
+    tiers: LowerTiers,
     as_json: bool,
     plot: Path | None,
 ) -> None:
@@ -38,6 +44,7 @@ def run_replay(
                 pages,
                 weights,
                 eviction,
+                tiers,
             )
             for pages in capacities
         ]
@@ -50,11 +57,16 @@ def run_replay(
 
 
 def _replay(
-    requests: Iterable[Request], nodes: int, pages_per_node: int, weights: Weights | None, eviction: str
+    requests: Iterable[Request],
+    nodes: int,
+    pages_per_node: int,
+    weights: Weights | None,
+    eviction: str,
+    tiers: LowerTiers,
 ) -> dict[str, Any]:
     shared, isolated = (
-        Fleet(nodes, pages_per_node, True, weights, eviction),
-        Fleet(nodes, pages_per_node, False, None, eviction),
+        Fleet(nodes, pages_per_node, True, weights, eviction, *tiers),
+        Fleet(nodes, pages_per_node, False, None, eviction, tiers.disk_pages_per_node),
     )
     for request in requests:
         shared.serve(request)
@@ -63,6 +75,7 @@ def _replay(
     return {
         "nodes": nodes,
         "pages_per_node": pages_per_node,
+        **tiers._asdict(),
         "routing": "cache-aware" if weights else "round-robin",
         "eviction": eviction,
         "requests": sum(tally.requests_by_node),
@@ -71,6 +84,8 @@ def _replay(
         "isolated_hit_rate": isolated.tally.hit_rate,
         "local_pages": tally.local_pages,
         "transferred_pages": tally.remote_pages,
+        "pages_from_disk": tally.disk_pages,
+        "pages_from_object_store": tally.object_store_pages,
         "requests_by_node": tally.requests_by_node,
         "max_over_mean_load": max(tally.requests_by_node) * nodes / sum(tally.requests_by_node),
     }
@@ -79,13 +94,25 @@ def _replay(
 def _table(reports: list[dict[str, Any]]) -> Table:
     title = "{requests:,} requests, {pages:,} pages, {nodes} nodes, {routing}".format(**reports[0])
     table = Table(title=title)
-    for heading in ("pages a node", "hit rate", "local", "remote", "isolated", "pages moved", "busiest node"):
+    sizes = {"disk": reports[0]["disk_pages_per_node"], "object store": reports[0]["object_store_pages"]}
+    tiers = [name for name, pages in sizes.items() if pages]
+    for heading in (
+        "pages a node",
+        "hit rate",
+        "local",
+        "remote",
+        *tiers,
+        "isolated",
+        "pages moved",
+        "busiest node",
+    ):
         table.add_column(heading, justify="right")
     for report in reports:
         shares = (
             report["hit_rate"],
             report["local_pages"] / report["pages"],
             report["transferred_pages"] / report["pages"],
+            *(report[f"pages_from_{name.replace(' ', '_')}"] / report["pages"] for name in tiers),
             report["isolated_hit_rate"],
         )
         table.add_row(

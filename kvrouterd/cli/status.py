@@ -180,6 +180,15 @@ def _render(report: Report) -> Group:
             map(_namespace_row, report["namespaces"]),
         ),
     ]
+    if stored := max(
+        (
+            (node["object_store_bytes"], node["object_store_pages"])
+            for node in nodes
+            if node["object_store_bytes"]
+        ),
+        default=None,
+    ):
+        parts += table(("object store", "pages"), [(rounded_size(stored[0]), f"{stored[1]:,}")])
     parts += (Text(printable(note)) for note in report["notes"])
     for problem in report["problems"]:
         parts += Text(f"! {printable(problem['what'])}", "yellow"), Text(f"  {printable(problem['fix'])}")

@@ -22,6 +22,7 @@ from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.memory.metrics import MemoryCollector
 from kvrouterd.node.memory.recovery import recover, save_ranks
 from kvrouterd.node.metrics import NodeMetrics
+from kvrouterd.node.objects.metrics import ObjectCollector
 from kvrouterd.node.peers.links import Links
 from kvrouterd.node.peers.owner import PeerService
 from kvrouterd.node.peers.pulls import PullPlanner
@@ -31,7 +32,9 @@ from kvrouterd.node.routing.event_sources import EventSources
 from kvrouterd.node.routing.inventory import Inventory
 from kvrouterd.node.routing.journal import Journals
 from kvrouterd.node.routing.locator import Locator
+from kvrouterd.node.routing.owners import OBJECT_STORE
 from kvrouterd.node.status import StatusService
+from kvrouterd.pools.objects import check_installed
 from kvrouterd.pools.pools import open_pools
 from kvrouterd.pools.topology import describe_devices
 from kvrouterd.serving.daemon import background_tasks, spawn
@@ -59,7 +62,7 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
-    incarnation = 1 + secrets.randbelow((1 << 64) - 1)
+    incarnation = 1 + secrets.randbelow(OBJECT_STORE - 1)
     async with AsyncExitStack() as stack:
         pools = stack.enter_context(
             open_pools(
@@ -99,7 +102,16 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         inventory = Inventory(memory, journals, metrics, identity, event_sources)
         locator = Locator(routers, identity, metrics)
 
-        links = Links(partial(LinkToOwner, transports, metrics), pace)
+        objects = None
+        if settings.object_store_url:
+            check_installed()
+            from kvrouterd.node.objects.tier import open_object_tier
+
+            objects = await stack.enter_async_context(open_object_tier(settings, memory, metrics))
+            locator.stored, memory.on_reuse = objects.catalog.owners, objects.writer.offer
+        metrics.registry.register(ObjectCollector(objects))
+
+        links = Links(partial(LinkToOwner, transports, metrics), pace, objects.link if objects else None)
         metrics.watch_peers(lambda: (link.transports or "" for link in links.live()))
         planner = PullPlanner(pools, pace, settings.span_gaps)
         loads = Loads(memory, links, planner, OwnerFinder(memory, locator, links), metrics)
@@ -112,7 +124,7 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
         engines = EngineService(
             open_commands, incarnation, pools, metrics, signals, settings.verify_checksums
         )
-        faults = Faults(settings, pools, transports)
+        faults = Faults(settings, pools, transports, objects.failures if objects else tuple)
         status = StatusService(
             metrics,
             memory,
@@ -132,7 +144,7 @@ async def running_node(settings: NodeSettings) -> AsyncIterator[None]:
             ),
         )
         fleet = Fleet(memory, routers, locator, identity.address)
-        control = ControlService(memory, loads, locator, fleet, status.namespaces, journals.wake)
+        control = ControlService(memory, loads, locator, fleet, status.namespaces, journals.wake, objects)
         for_operators = {add_control_service: control, add_status_service: status}
         if settings.client_listen:
             remote = {add_engine_service: replace(engines, streams_only=True), **for_operators}

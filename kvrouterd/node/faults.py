@@ -1,10 +1,11 @@
 """What is wrong with a node's files and transport now. Each check looks when it is asked."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from kvrouterd.node.peers.transports import Transports
 from kvrouterd.pools.folders import unreachable_for_others
+from kvrouterd.pools.objects import OBJECT_STORE_FIX
 from kvrouterd.pools.pools import Pools
 from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.transport.ucx import NO_NETWORK_FIX
@@ -16,7 +17,14 @@ Problem = GatewayStatus.Problem
 class Faults:
     """Call `watch_files` once the node's socket exists."""
 
-    def __init__(self, settings: NodeSettings, pools: Pools, transports: Transports) -> None:
+    def __init__(
+        self,
+        settings: NodeSettings,
+        pools: Pools,
+        transports: Transports,
+        object_failures: Callable[[], Iterable[str]],
+    ) -> None:
+        self._object_failures = object_failures
         self._settings = settings
         self._pools = pools
         self._transports = transports
@@ -47,6 +55,10 @@ class Faults:
         if pools.ledger_failure:
             what = f"some pages or pins will not survive a restart: --state-dir: {pools.ledger_failure}"
             yield Problem(kind="state_unwritable", what=what, fix=f"Free space in {settings.state_dir}.")
+        for what in self._object_failures():
+            yield Problem(
+                kind="object_store", what=f"the object store is failing: {what}", fix=OBJECT_STORE_FIX
+            )
         if what := self._transports.network_failure:
             yield Problem(kind="no_network", what=what, fix=NO_NETWORK_FIX)
 

@@ -106,6 +106,8 @@ class StatusService:
                 for tier, size in by("tier", "pool_capacity_bytes").items()
                 if size
             ],
+            object_store_bytes=by("", "object_store_bytes").total(),
+            object_store_pages=by("", "object_store_pages").total(),
             namespaces=self.namespaces()[:MAX_NAMESPACES],
             peers=[
                 GetStatusResponse.Peer(address=link.address, transport=link.transports)

@@ -50,6 +50,8 @@ _RECORD = np.dtype(
 )
 RECORD_BYTES = _RECORD.itemsize
 _NO_RECORD = -1
+# What reading damaged JSON can raise.
+SHELF_ERRORS = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
 
 
 class Recovered(NamedTuple):
@@ -61,6 +63,16 @@ class Recovered(NamedTuple):
     hashes: list[bytes]
     checksums: Digests
     ranks: Integers
+
+
+def describe_shelf(spec: ShelfSpec) -> dict[str, Any]:
+    return {"identity": spec.identity, "shard": spec.shard, "band_bytes": spec.band_bytes}
+
+
+def parse_shelf(fields: Any) -> ShelfSpec:
+    identity = dict(common_pb2.Identity(fields=dict(fields["identity"])).fields)
+    shard = Shard.from_message(Shard(*fields["shard"]).to_message())
+    return ShelfSpec(identity, shard, tuple(map(int, fields["band_bytes"])))
 
 
 def delete_ledger(stem: Path) -> None:
@@ -142,7 +154,7 @@ class Ledger:
         if not len(rows := rows[: len(self._free_places) + self._max_records - self._records]):
             return
         if (key := _key(spec)) not in self._pages_by_shelf:
-            text = json.dumps({"identity": spec.identity, "shard": spec.shard, "band_bytes": spec.band_bytes})
+            text = json.dumps(describe_shelf(spec))
             self._run(partial(self._shelf_path(key).write_text, text))
         hashes, records = table.page_hash[rows].tolist(), np.zeros(len(rows), _RECORD)
         records["shelf"], records["rank"], records["checksums"] = key, table.rank[rows], table.checksums[rows]
@@ -221,12 +233,9 @@ class Ledger:
         specs = {}
         for path in self._shelves.iterdir():
             try:
-                fields = json.loads(path.read_bytes())
-                identity = dict(common_pb2.Identity(fields=dict(fields["identity"])).fields)
-                shard = Shard.from_message(Shard(*fields["shard"]).to_message())
-                spec = ShelfSpec(identity, shard, tuple(map(int, fields["band_bytes"])))
+                spec = parse_shelf(json.loads(path.read_bytes()))
                 specs[_key(spec)] = spec
-            except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+            except SHELF_ERRORS:
                 log.warning("%s is damaged, so its pages are dropped", path)
         return specs
 

@@ -139,7 +139,9 @@ class Fleet:
             [shelf.find(hashes) != ABSENT for shelf in shelves], held[self.address].shape
         )
         for index, shelf in enumerate(shelves):
-            for owner in (await self._locator.locate(shelf.spec, hashes, seconds_until(deadline_s))).owners:
+            for owner in (
+                await self._locator.locate_nodes(shelf.spec, hashes, seconds_until(deadline_s))
+            ).owners:
                 held[owner.address][index] |= owner.holds & (owner.shard == shelf.spec.shard)
         exists = np.logical_or.reduce(list(held.values()))
         if not exists.any():
@@ -205,7 +207,7 @@ class Fleet:
         return outcome
 
     async def _elsewhere(self, shelf: Shelf, hashes: list[bytes], timeout_s: float) -> Flags:
-        owners = (await self._locator.locate(shelf.spec, hashes, timeout_s)).owners
+        owners = (await self._locator.locate_nodes(shelf.spec, hashes, timeout_s)).owners
         return any_of((each.holds for each in owners if each.shard == shelf.spec.shard), len(hashes))
 
     def _hottest(self, max_bytes: int, peers: int) -> Iterator[tuple[Shelf, list[bytes]]]:

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from itertools import compress
+from typing import TYPE_CHECKING, Any
 
 import grpc
 import numpy as np
@@ -28,6 +29,9 @@ from kvrouterd_client._protocol.wire import (
     split_hashes,
 )
 
+if TYPE_CHECKING:
+    from kvrouterd.node.objects.tier import ObjectTier
+
 _MAX_CALLS = 256
 _MAX_SHELVES = 4096
 _CLEAR_PAGES = 8192
@@ -44,8 +48,10 @@ class ControlService(Steering):
         fleet: Fleet,
         namespaces: Callable[[], list[GetStatusResponse.Namespace]],
         tell_routers: Callable[[], None],
+        objects: "ObjectTier | None",
     ) -> None:
-        super().__init__(memory, fleet, namespaces, tell_routers)
+        super().__init__(memory, fleet, namespaces, tell_routers, objects.catalog.specs if objects else tuple)
+        self._objects = objects
         self._loads = loads
         self._locator = locator
         self._calls = 0
@@ -171,6 +177,12 @@ class ControlService(Steering):
         if not named:
             here = self._shelves_here(pages.model, pages.tenant)
             named = await self._fleet.shelves_of(pages, deadline_s) if deadline_s else []
+            here += (
+                self._memory.shelves.of_spec(spec)
+                for spec in (self._stored_specs() if deadline_s else ())
+                if (spec.identity.get("model"), spec.identity.get("tenant", ""))
+                == (pages.model, pages.tenant)
+            )
         shelves = dict.fromkeys(
             [*here, *(self._memory.shelves.of_spec(ShelfSpec.from_message(each)) for each in named)]
         )
@@ -220,6 +232,8 @@ class ControlService(Steering):
                     status=common_pb2.STATUS_FULL,
                     detail=f"pins may take {MAX_SHARE:.0%} of the host pool, and must leave room for loads",
                 )
+            if ttl_s and memory.on_reuse:
+                memory.on_reuse(shelf, list(compress(hashes, done)))
             failure = failure if end.status == common_pb2.STATUS_OK else end
             exists = exists | available
             failed = failed | (available & ~done)
@@ -242,7 +256,7 @@ class ControlService(Steering):
         request = engine_pb2.Load(
             hashes=join_hashes(hashes), timeout_ms=timeout_ms, keep=True, hint_json=hint_json
         )
-        load = Load(self._loads, shelf, request, Receiver(emit))
+        load = Load(self._loads, shelf, request, Receiver(emit, is_engine=False))
         status = common_pb2.STATUS_CANCELLED
         try:
             load.start()
@@ -263,6 +277,7 @@ class ControlService(Steering):
             raise ValueError("name the model to clear")
         memory = self._memory
         outcome = control_pb2.Outcome(status=common_pb2.STATUS_OK)
+        stored_pages = self._objects.forget(request) if self._objects else 0
         for shelf in self._shelves_here(request.model, request.tenant):
             hashes = list(shelf.row_by_hash) if shelf.spec.namespace.startswith(request.namespace) else []
             for first in range(0, len(hashes), _CLEAR_PAGES):
@@ -273,4 +288,22 @@ class ControlService(Steering):
                 await asyncio.sleep(0)
         if not request.this_node_only:
             await self._fleet.clear(request, outcome, deadline_s)
+            if self._objects:
+                await self._delete_objects(self._objects, request, outcome, stored_pages, deadline_s)
         return outcome
+
+    async def _delete_objects(
+        self,
+        objects: "ObjectTier",
+        request: control_pb2.ClearRequest,
+        outcome: control_pb2.Outcome,
+        pages: int,
+        deadline_s: float,
+    ) -> None:
+        try:
+            await asyncio.wait_for(objects.delete(request), seconds_until(deadline_s))
+            outcome.pages += pages
+        except (StreamError, TimeoutError) as error:
+            outcome.status = common_pb2.STATUS_UNAVAILABLE
+            cause = str(error) or "the time ran out while the object store was being cleared"
+            outcome.detail = "; ".join(filter(None, (outcome.detail, cause)))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import grpc
@@ -14,6 +14,7 @@ from kvrouterd.serving.models import is_internal
 from kvrouterd.serving.settings.values import label
 from kvrouterd_client._protocol.generated import common_pb2, control_pb2
 from kvrouterd_client._protocol.generated.status_pb2 import GetStatusResponse
+from kvrouterd_client._protocol.identity import ShelfSpec
 from kvrouterd_client._protocol.wire import MAX_REQUEST_PAGES, MAX_TIMEOUT_S, join_hashes
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,10 @@ class Steering:
         fleet: Fleet,
         namespaces: Callable[[], list[GetStatusResponse.Namespace]],
         tell_routers: Callable[[], None],
+        stored_specs: Callable[[], Iterable[ShelfSpec]],
     ) -> None:
+        """`stored_specs` are the shelves that the object store has."""
+        self._stored_specs = stored_specs
         self._memory = memory
         self._fleet = fleet
         self._namespaces = namespaces
@@ -45,7 +49,8 @@ class Steering:
             outcome.status = common_pb2.STATUS_FULL
             outcome.detail = f"another node listed only its {MAX_NAMESPACES} largest namespaces"
         names: dict[tuple[str, str], set[str]] = {}
-        for namespaces in (self._namespaces(), *others):
+        stored = [GetStatusResponse.Namespace(identity=spec.identity) for spec in self._stored_specs()]
+        for namespaces in (self._namespaces(), stored, *others):
             for each in namespaces:
                 if not is_internal(each.identity):
                     key = each.identity.get("model", ""), each.identity.get("tenant", "")

@@ -25,7 +25,7 @@ class Handoffs:
         # A withdrawal may come before the router has heard of the offer, so it looks twice.
         for delay_s in (0,) if settlement.takers or settlement.offer_ids else (0, ANNOUNCEMENT_S):
             await asyncio.sleep(delay_s)
-            located = await self.locator.locate(spec, [settlement.name], MAX_TIMEOUT_S)
+            located = await self.locator.locate_nodes(spec, [settlement.name], MAX_TIMEOUT_S)
             for owner in located.owners:
                 self.links.to(owner.incarnation, owner.address).notify(settlement)
             found |= bool(located.owners)

@@ -13,7 +13,7 @@ from kvrouterd.node.memory.staging import can_stage, stage
 from kvrouterd.node.memory.transient import TransientPages
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers.pulls import PullPlanner
-from kvrouterd.node.peers.reader import LinkToOwner, Request
+from kvrouterd.node.peers.reader import Request, Source
 from kvrouterd.serving.daemon import spawn
 from kvrouterd_client._protocol.generated import peer_pb2
 from kvrouterd_client._protocol.wire import POOL_SHIFT, Integers, fill_hashes, join_hashes, unpack_digests
@@ -33,7 +33,7 @@ class Batch:
     has_landed: bool
     # Whether the pages were fetched for a load, as opposed to held here beforehand.
     is_remote: bool
-    link: LinkToOwner | None = None
+    link: Source | None = None
     # What the owner said. None if the link failed, or there is no owner.
     answer: peer_pb2.Pulled | None = None
     linger: bool = False
@@ -104,7 +104,7 @@ class Batches:
 
     def pull(
         self,
-        link: LinkToOwner,
+        link: Source,
         pull: peer_pb2.Pull,
         shelf: Shelf,
         hashes: list[bytes],

@@ -40,6 +40,8 @@ class Receiver(NamedTuple):
     max_piece_bytes: int | None = None
     # If true, it calls `Load.sent` for each chunk, or `Load.report_corrupt`.
     confirms: bool = False
+    # False for a prefetch, which is no use of its pages.
+    is_engine: bool = True
 
 
 class Loads:
@@ -320,6 +322,9 @@ class Load:
             rows = batch.rows[taken]
             if batch.origin is None and not batch.in_place:
                 self._cache.touch(rows, pages)
+            # A page that came from a peer is its owner's to write.
+            if self._loads.memory.on_reuse and self._receiver.is_engine and not batch.is_remote:
+                self._loads.memory.on_reuse(self.shelf, batch.hashes[taken])
             if batch.is_remote:
                 # A whole page is kept where it landed, and not where this load had it copied to.
                 if batch.origin is not None and batch.shelf.band is None:

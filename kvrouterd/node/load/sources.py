@@ -13,7 +13,7 @@ from kvrouterd.node.memory import ABSENT, Region, Shelf
 from kvrouterd.node.memory.load_cache import LoadCache
 from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.peers.links import Links
-from kvrouterd.node.routing.owners import DISK_STEPS, Owner
+from kvrouterd.node.routing.owners import DISK_STEPS, OBJECT_STORE_STEPS, Owner
 from kvrouterd_client._protocol.generated import peer_pb2
 from kvrouterd_client._protocol.wire import Flags, Integers, leading_true
 
@@ -118,7 +118,7 @@ class Sources:
         owner = order.owner
         assert owner
         page = order.first_page
-        if owner.distance >= DISK_STEPS:
+        if DISK_STEPS <= owner.distance < OBJECT_STORE_STEPS:
             hashes = hashes[: _DISK_PULL_BYTES // shelf.page_bytes or 1]
         is_held = owner.holds[page : page + len(hashes)]
         if self._shelf.row_by_hash.keys().isdisjoint(hashes):

@@ -58,6 +58,8 @@ class Memory:
         self.is_drained = False
         # Free space that those loads have yet to take, for pages that they will keep.
         self.promised_bytes = 0
+        # Told of pages here that were pinned, or used again by an engine or a peer.
+        self.on_reuse: Callable[[Shelf, Sequence[bytes]], None] | None = None
         # These need nothing but the store.
         self.claim = store.claim
         # Undoes a claim that was only just made, so it frees nothing that a waiter has not seen.
@@ -99,6 +101,10 @@ class Memory:
 
     def is_kept(self, rows: Integers) -> Flags:
         flags: Flags = self.store.table.state[rows] == State.KEPT
+        return flags
+
+    def is_durable(self, rows: Integers) -> Flags:
+        flags: Flags = self.store.table.durable[rows]
         return flags
 
     def offsets(self, shelf: Shelf, rows: Integers) -> Integers:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from kvrouterd.node.peers.reader import LinkToOwner
+from kvrouterd.node.peers.reader import LinkToOwner, Source
 from kvrouterd.transport.pace import Pace
 
 # After a failure, an owner is asked last for this long, and then until it has greeted a link.
@@ -23,7 +23,8 @@ OpenLink = Callable[[int, str, bool, Callable[[LinkToOwner], None]], LinkToOwner
 class Links:
     """Opens a link when it is first needed, and forgets it when it fails or has long been idle."""
 
-    def __init__(self, open_link: OpenLink, pace: Pace) -> None:
+    def __init__(self, open_link: OpenLink, pace: Pace, object_store: Source | None = None) -> None:
+        self._object_store = object_store
         self._open_link = open_link
         self._pace = pace
         self._links: dict[tuple[int, bool], LinkToOwner] = {}
@@ -38,13 +39,15 @@ class Links:
         """Why links have lately failed with pages in flight, to owners that have not delivered since."""
         return [cause for cause, at_s in self._failures.values() if time.monotonic() - at_s < _FAILURE_S]
 
-    def to(self, incarnation: int, address: str, is_express: bool = False) -> LinkToOwner:
+    def to(self, incarnation: int, address: str, is_express: bool = False) -> Source:
+        if self._object_store and incarnation == self._object_store.incarnation:
+            return self._object_store
         key = incarnation, is_express
         if key not in self._links:
             self._links[key] = self._open_link(incarnation, address, is_express, self._on_end)
         return self._links[key]
 
-    def for_pull(self, incarnation: int, address: str, is_small_load: bool) -> LinkToOwner:
+    def for_pull(self, incarnation: int, address: str, is_small_load: bool) -> Source:
         link = self.to(incarnation, address)
         if is_small_load and link.in_flight_bytes > _BUSY_LINK_BYTES:
             self._pace.hurry()
@@ -64,7 +67,7 @@ class Links:
         if len(self._suspect_until_s) > _MAX_SUSPECTS:
             del self._suspect_until_s[next(iter(self._suspect_until_s))]
 
-    def trust(self, link: LinkToOwner) -> None:
+    def trust(self, link: Source) -> None:
         """It has delivered in time. Otherwise it would rank no better than an owner that is still failing."""
         self._suspect_until_s.pop(link.incarnation, None)
         self._failures.pop(link.address, None)

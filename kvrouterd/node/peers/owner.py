@@ -174,6 +174,8 @@ class _LinkToReader:
                 reply.pack()
                 self._send(reply, pull, started_s)
         memory.touch(rows, self._use(pull.load_id), np.arange(pull.position, pull.position + len(rows)))
+        if memory.on_reuse and len(rows):
+            memory.on_reuse(memory.shelves.by_id[pull.shelf_id], hashes[: len(rows)])
 
     def _in_background(self, job: Coroutine[Any, Any, None]) -> None:
         """The job outlasts the link, because its copy must end before its rows are released."""

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
 
@@ -47,6 +47,27 @@ class Request:
     bands: int
     # Called once, when nothing can write the buffers any more. None means that the link failed.
     on_done: Callable[[peer_pb2.Pulled | None], None]
+
+
+class Source(Protocol):
+    """What a load needs of the link to an owner: a peer, or the object store."""
+
+    incarnation: int
+    address: str
+    transports: str | None
+    in_flight_bytes: int
+
+    @property
+    def failure(self) -> str | None: ...
+
+    @property
+    def quiet_s(self) -> float: ...
+
+    def request(self, request: Request) -> None: ...
+
+    def notify(self, notice: Notice) -> None: ...
+
+    def fail(self, cause: str) -> None: ...
 
 
 class LinkToOwner:

@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -68,8 +68,19 @@ class Locator:
         self._hint_streams: dict[Address, tuple[QueryStream, float]] = {}
         self._order: list[Address] = []
         self.recent = RecentOwners()
+        # The object store as an owner of each shard that it has. It answers at once.
+        self.stored: Callable[[ShelfSpec, list[bytes]], list[Owner]] | None = None
 
     async def locate(
+        self, spec: ShelfSpec, hashes: list[bytes], timeout_s: float, hint_json: str = ""
+    ) -> Located:
+        """`locate_nodes`, with the object store."""
+        located = await self.locate_nodes(spec, hashes, timeout_s, hint_json)
+        if self.stored:
+            located.owners = [*located.owners, *self.stored(spec, hashes)]
+        return located
+
+    async def locate_nodes(
         self, spec: ShelfSpec, hashes: list[bytes], timeout_s: float, hint_json: str = ""
     ) -> Located:
         """The holders of any shard of `spec`'s namespace. Leaves part of `timeout_s` for a local answer."""

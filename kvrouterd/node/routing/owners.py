@@ -7,11 +7,14 @@ from kvrouterd_client._protocol.wire import Flags
 
 # Added to the distance of pages on disk, since any node's memory is nearer.
 DISK_STEPS = 3
+# The object store is an owner too, behind every node's disk. This is its incarnation.
+OBJECT_STORE = (1 << 64) - 1
+OBJECT_STORE_STEPS = 2 * DISK_STEPS
 
 
 @dataclass(eq=False, slots=True)
 class Owner:
-    """Another node, and which pages of one request it is said to hold."""
+    """Another node or the object store, and which pages of one request it is said to hold."""
 
     incarnation: int
     address: str

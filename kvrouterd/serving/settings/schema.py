@@ -9,6 +9,7 @@ from kvrouterd.serving.address import Address
 from kvrouterd.serving.settings.fields import Derived, choice, keyed, repeated, setting, settings_of
 from kvrouterd.serving.settings.values import (
     ADDRESS,
+    AGE,
     COUNT,
     DEVICE,
     DIRECTORY,
@@ -18,6 +19,7 @@ from kvrouterd.serving.settings.values import (
     INDEX_URL,
     NAME,
     NUMA_NODE,
+    OBJECT_STORE_URL,
     PORT,
     SIZE,
     SWITCH,
@@ -193,6 +195,27 @@ class NodeSettings(DaemonSettings):
         "One folder, and its size, for pages that are evicted from memory.",
         "disk-pool",
     )
+    object_store_url: str = setting(
+        OBJECT_STORE_URL,
+        "",
+        "A tier below disk that all nodes share: s3://BUCKET/PREFIX or file:///FOLDER.",
+        "object-store",
+    )
+    object_store_bytes: int = setting(
+        SIZE, "100GiB", "The most that the whole object store may hold.", "object-store-size"
+    )
+    object_age_s: float = setting(
+        AGE, "30d", "Objects that are older than this are deleted.", "object-store-age"
+    )
+    object_bytes_per_s: int = setting(
+        SIZE, "64MiB", "The most that this node writes to the object store in a second.", "object-store-rate"
+    )
+    object_quota_bytes: Mapping[str, int] = setting(
+        keyed(NAME, SIZE),
+        None,
+        "A tenant's limit in the object store, in place of its --tenant-quota.",
+        "object-store-quota",
+    )
     numa_node: int | None = setting(
         NUMA_NODE, None, "Run on this NUMA node's CPUs, and keep the host pool in its memory."
     )
@@ -289,6 +312,8 @@ class NodeSettings(DaemonSettings):
             raise SettingsError("--disk-pool takes one folder: stripe several disks under one file system")
         if self.disk_pool_bytes and not self.verify_checksums:
             raise SettingsError("--disk-pool needs checksums, which are what makes it safe after a crash")
+        if self.object_store_url and not self.verify_checksums:
+            raise SettingsError("--object-store needs checksums, since nothing else checks what it returns")
         if self.advertise.is_wildcard:
             raise SettingsError(
                 f"cannot advertise the wildcard {self.advertise}: give --advertise an address to reach"

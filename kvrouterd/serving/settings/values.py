@@ -33,6 +33,25 @@ def duration_s(text: str) -> float:
     return seconds
 
 
+def age_s(text: str) -> float:
+    if not (match := re.fullmatch(r"\s*(\d{1,7}(?:\.\d+)?)\s*(s|m|min|h|d)\s*", text, re.ASCII)) or not float(
+        match[1]
+    ):
+        raise ValueError(f"{text!r} is not an age, such as 12h or 30d")
+    return float(match[1]) * (_SECONDS_PER_UNIT | {"d": 86400})[match[2]]
+
+
+def object_store_url(text: str) -> str:
+    if text.startswith(("file:///", "file://~")):
+        return f"file://{path(text.removeprefix('file://'))}"
+    if text and not re.fullmatch(r"s3://[a-z0-9][a-z0-9._-]*(/[\w.=+-]+)*/?", text, re.ASCII):
+        # Not shown, since it may hold a password.
+        raise ValueError(
+            "it must be s3://BUCKET/PREFIX or file:///FOLDER. Credentials go in the AWS_* variables"
+        )
+    return text.rstrip("/")
+
+
 def size_text(size: int) -> str:
     for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if not size % (1 << power):
@@ -116,6 +135,8 @@ def numa_node(text: str) -> int:
     return int(text)
 
 
+AGE = Kind("TIME", age_s, lambda seconds: f"{seconds / 86400:g}d")
+OBJECT_STORE_URL = Kind("URL", object_store_url)
 COUNT = Kind("N", count)
 DEVICE = Kind("DEVICE", device)
 ADDRESS = Kind("HOST:PORT", Address.parse)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrouterd_client._protocol.generated import common_pb2 as kvrouterd_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/status.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\"B\n\x12ListEnginesRequest\x12,\n\x07gateway\x18\x01 \x01(\x0b\x32\x1b.kvrouterd.v1.GatewayStatus\"\xb5\x01\n\rGatewayStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07\x65ngines\x18\x02 \x01(\r\x12\x17\n\x0fhealthy_engines\x18\x03 \x01(\r\x12\x35\n\x08problems\x18\x04 \x03(\x0b\x32#.kvrouterd.v1.GatewayStatus.Problem\x1a\x32\n\x07Problem\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04what\x18\x02 \x01(\t\x12\x0b\n\x03\x66ix\x18\x03 \x01(\t\"\xe4\x02\n\x13ListEnginesResponse\x12\x13\n\x0b\x65ngine_urls\x18\x01 \x03(\t\x12?\n\nconnectors\x18\x02 \x03(\x0b\x32+.kvrouterd.v1.ListEnginesResponse.Connector\x12\x44\n\revent_sources\x18\x03 \x03(\x0b\x32-.kvrouterd.v1.ListEnginesResponse.EventSource\x12\x0f\n\x07\x64rained\x18\x04 \x01(\x08\x1aN\n\tConnector\x12*\n\x06report\x18\x01 \x01(\x0b\x32\x1a.kvrouterd.v1.EngineReport\x12\x15\n\rbusy_requests\x18\x02 \x01(\r\x1aP\n\x0b\x45ventSource\x12\x12\n\nengine_url\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0e\n\x06number\x18\x03 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\"\x12\n\x10GetStatusRequest\"\xb4\x12\n\x11GetStatusResponse\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12\x12\n\nrdma_ports\x18\x04 \x01(\r\x12\x0f\n\x07\x63lients\x18\x05 \x01(\r\x12\x33\n\x05pools\x18\x06 \x03(\x0b\x32$.kvrouterd.v1.GetStatusResponse.Pool\x12=\n\nnamespaces\x18\x07 \x03(\x0b\x32).kvrouterd.v1.GetStatusResponse.Namespace\x12\x33\n\x05peers\x18\x08 \x03(\x0b\x32$.kvrouterd.v1.GetStatusResponse.Peer\x12\x37\n\x07routers\x18\t \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Router\x12\x46\n\x0clookup_pages\x18\n \x03(\x0b\x32\x30.kvrouterd.v1.GetStatusResponse.LookupPagesEntry\x12\x42\n\nload_pages\x18\x0b \x03(\x0b\x32..kvrouterd.v1.GetStatusResponse.LoadPagesEntry\x12J\n\x0etransfer_bytes\x18\x0c \x03(\x0b\x32\x32.kvrouterd.v1.GetStatusResponse.TransferBytesEntry\x12;\n\x06stores\x18\r \x03(\x0b\x32+.kvrouterd.v1.GetStatusResponse.StoresEntry\x12\x19\n\x11\x63hecksum_failures\x18\x0e \x01(\x04\x12\x15\n\rpeer_failures\x18\x0f \x01(\x04\x12\x15\n\rlink_failures\x18\x14 \x03(\t\x12>\n\x0e\x63lient_kernels\x18\x10 \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Client\x12\x37\n\x07\x64\x65vices\x18\x11 \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Device\x12\x1c\n\x14host_pool_numa_nodes\x18\x12 \x03(\r\x12-\n\x08gateways\x18\x13 \x03(\x0b\x32\x1b.kvrouterd.v1.GatewayStatus\x12\x46\n\x0c\x65ngine_pages\x18\x15 \x03(\x0b\x32\x30.kvrouterd.v1.GetStatusResponse.EnginePagesEntry\x12S\n\x13recent_engine_pages\x18\x16 \x03(\x0b\x32\x36.kvrouterd.v1.GetStatusResponse.RecentEnginePagesEntry\x12\x37\n\x07\x65ngines\x18\x17 \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Engine\x12\x35\n\x06quotas\x18\x18 \x03(\x0b\x32%.kvrouterd.v1.GetStatusResponse.Quota\x12\x0f\n\x07\x64rained\x18\x19 \x01(\x08\x12\x16\n\x0e\x61waits_clients\x18\x1a \x01(\x08\x12\x35\n\x08problems\x18\x1b \x03(\x0b\x32#.kvrouterd.v1.GatewayStatus.Problem\x1a\x66\n\x04Pool\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\r\n\x05pages\x18\x04 \x01(\x04\x12\x15\n\revicted_pages\x18\x05 \x01(\x04\x1a\xf7\x01\n\tNamespace\x12I\n\x08identity\x18\x01 \x03(\x0b\x32\x37.kvrouterd.v1.GetStatusResponse.Namespace.IdentityEntry\x12\r\n\x05pages\x18\x02 \x01(\x04\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cpinned_bytes\x18\x04 \x01(\x04\x12\x0e\n\x06tokens\x18\x05 \x01(\x04\x12\x14\n\x0cserved_names\x18\x06 \x03(\t\x12\x0f\n\x07\x63lients\x18\x07 \x03(\r\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x9a\x01\n\x06\x45ngine\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x42\n\x06recipe\x18\x03 \x03(\x0b\x32\x32.kvrouterd.v1.GetStatusResponse.Engine.RecipeEntry\x1a-\n\x0bRecipeEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a@\n\x05Quota\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x13\n\x0blimit_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x1a*\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x1a?\n\x06Router\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0blag_seconds\x18\x02 \x01(\x01\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x1a-\n\x06\x43lient\x12\x12\n\nprocess_id\x18\x01 \x01(\r\x12\x0f\n\x07kernels\x18\x02 \x03(\t\x1a\x37\n\x06\x44\x65vice\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tnuma_node\x18\x03 \x01(\x05\x1a\x32\n\x10LookupPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0eLoadPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x34\n\x12TransferBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0bStoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x32\n\x10\x45nginePagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x38\n\x16RecentEnginePagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xb1\x01\n\rStatusService\x12L\n\tGetStatus\x12\x1e.kvrouterd.v1.GetStatusRequest\x1a\x1f.kvrouterd.v1.GetStatusResponse\x12R\n\x0bListEngines\x12 .kvrouterd.v1.ListEnginesRequest\x1a!.kvrouterd.v1.ListEnginesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrouterd/v1/status.proto\x12\x0ckvrouterd.v1\x1a\x19kvrouterd/v1/common.proto\"B\n\x12ListEnginesRequest\x12,\n\x07gateway\x18\x01 \x01(\x0b\x32\x1b.kvrouterd.v1.GatewayStatus\"\xb5\x01\n\rGatewayStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07\x65ngines\x18\x02 \x01(\r\x12\x17\n\x0fhealthy_engines\x18\x03 \x01(\r\x12\x35\n\x08problems\x18\x04 \x03(\x0b\x32#.kvrouterd.v1.GatewayStatus.Problem\x1a\x32\n\x07Problem\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04what\x18\x02 \x01(\t\x12\x0b\n\x03\x66ix\x18\x03 \x01(\t\"\xe4\x02\n\x13ListEnginesResponse\x12\x13\n\x0b\x65ngine_urls\x18\x01 \x03(\t\x12?\n\nconnectors\x18\x02 \x03(\x0b\x32+.kvrouterd.v1.ListEnginesResponse.Connector\x12\x44\n\revent_sources\x18\x03 \x03(\x0b\x32-.kvrouterd.v1.ListEnginesResponse.EventSource\x12\x0f\n\x07\x64rained\x18\x04 \x01(\x08\x1aN\n\tConnector\x12*\n\x06report\x18\x01 \x01(\x0b\x32\x1a.kvrouterd.v1.EngineReport\x12\x15\n\rbusy_requests\x18\x02 \x01(\r\x1aP\n\x0b\x45ventSource\x12\x12\n\nengine_url\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0e\n\x06number\x18\x03 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\"\x12\n\x10GetStatusRequest\"\xec\x12\n\x11GetStatusResponse\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12\x12\n\nrdma_ports\x18\x04 \x01(\r\x12\x0f\n\x07\x63lients\x18\x05 \x01(\r\x12\x33\n\x05pools\x18\x06 \x03(\x0b\x32$.kvrouterd.v1.GetStatusResponse.Pool\x12=\n\nnamespaces\x18\x07 \x03(\x0b\x32).kvrouterd.v1.GetStatusResponse.Namespace\x12\x33\n\x05peers\x18\x08 \x03(\x0b\x32$.kvrouterd.v1.GetStatusResponse.Peer\x12\x37\n\x07routers\x18\t \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Router\x12\x46\n\x0clookup_pages\x18\n \x03(\x0b\x32\x30.kvrouterd.v1.GetStatusResponse.LookupPagesEntry\x12\x42\n\nload_pages\x18\x0b \x03(\x0b\x32..kvrouterd.v1.GetStatusResponse.LoadPagesEntry\x12J\n\x0etransfer_bytes\x18\x0c \x03(\x0b\x32\x32.kvrouterd.v1.GetStatusResponse.TransferBytesEntry\x12;\n\x06stores\x18\r \x03(\x0b\x32+.kvrouterd.v1.GetStatusResponse.StoresEntry\x12\x19\n\x11\x63hecksum_failures\x18\x0e \x01(\x04\x12\x15\n\rpeer_failures\x18\x0f \x01(\x04\x12\x15\n\rlink_failures\x18\x14 \x03(\t\x12>\n\x0e\x63lient_kernels\x18\x10 \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Client\x12\x37\n\x07\x64\x65vices\x18\x11 \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Device\x12\x1c\n\x14host_pool_numa_nodes\x18\x12 \x03(\r\x12-\n\x08gateways\x18\x13 \x03(\x0b\x32\x1b.kvrouterd.v1.GatewayStatus\x12\x46\n\x0c\x65ngine_pages\x18\x15 \x03(\x0b\x32\x30.kvrouterd.v1.GetStatusResponse.EnginePagesEntry\x12S\n\x13recent_engine_pages\x18\x16 \x03(\x0b\x32\x36.kvrouterd.v1.GetStatusResponse.RecentEnginePagesEntry\x12\x37\n\x07\x65ngines\x18\x17 \x03(\x0b\x32&.kvrouterd.v1.GetStatusResponse.Engine\x12\x35\n\x06quotas\x18\x18 \x03(\x0b\x32%.kvrouterd.v1.GetStatusResponse.Quota\x12\x0f\n\x07\x64rained\x18\x19 \x01(\x08\x12\x16\n\x0e\x61waits_clients\x18\x1a \x01(\x08\x12\x35\n\x08problems\x18\x1b \x03(\x0b\x32#.kvrouterd.v1.GatewayStatus.Problem\x12\x1a\n\x12object_store_bytes\x18\x1c \x01(\x04\x12\x1a\n\x12object_store_pages\x18\x1d \x01(\x04\x1a\x66\n\x04Pool\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\r\n\x05pages\x18\x04 \x01(\x04\x12\x15\n\revicted_pages\x18\x05 \x01(\x04\x1a\xf7\x01\n\tNamespace\x12I\n\x08identity\x18\x01 \x03(\x0b\x32\x37.kvrouterd.v1.GetStatusResponse.Namespace.IdentityEntry\x12\r\n\x05pages\x18\x02 \x01(\x04\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cpinned_bytes\x18\x04 \x01(\x04\x12\x0e\n\x06tokens\x18\x05 \x01(\x04\x12\x14\n\x0cserved_names\x18\x06 \x03(\t\x12\x0f\n\x07\x63lients\x18\x07 \x03(\r\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x9a\x01\n\x06\x45ngine\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x42\n\x06recipe\x18\x03 \x03(\x0b\x32\x32.kvrouterd.v1.GetStatusResponse.Engine.RecipeEntry\x1a-\n\x0bRecipeEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a@\n\x05Quota\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x13\n\x0blimit_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x1a*\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x1a?\n\x06Router\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0blag_seconds\x18\x02 \x01(\x01\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x1a-\n\x06\x43lient\x12\x12\n\nprocess_id\x18\x01 \x01(\r\x12\x0f\n\x07kernels\x18\x02 \x03(\t\x1a\x37\n\x06\x44\x65vice\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tnuma_node\x18\x03 \x01(\x05\x1a\x32\n\x10LookupPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0eLoadPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x34\n\x12TransferBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0bStoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x32\n\x10\x45nginePagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x38\n\x16RecentEnginePagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xb1\x01\n\rStatusService\x12L\n\tGetStatus\x12\x1e.kvrouterd.v1.GetStatusRequest\x1a\x1f.kvrouterd.v1.GetStatusResponse\x12R\n\x0bListEngines\x12 .kvrouterd.v1.ListEnginesRequest\x1a!.kvrouterd.v1.ListEnginesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -63,39 +63,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSREQUEST']._serialized_start=681
   _globals['_GETSTATUSREQUEST']._serialized_end=699
   _globals['_GETSTATUSRESPONSE']._serialized_start=702
-  _globals['_GETSTATUSRESPONSE']._serialized_end=3058
-  _globals['_GETSTATUSRESPONSE_POOL']._serialized_start=1957
-  _globals['_GETSTATUSRESPONSE_POOL']._serialized_end=2059
-  _globals['_GETSTATUSRESPONSE_NAMESPACE']._serialized_start=2062
-  _globals['_GETSTATUSRESPONSE_NAMESPACE']._serialized_end=2309
-  _globals['_GETSTATUSRESPONSE_NAMESPACE_IDENTITYENTRY']._serialized_start=2262
-  _globals['_GETSTATUSRESPONSE_NAMESPACE_IDENTITYENTRY']._serialized_end=2309
-  _globals['_GETSTATUSRESPONSE_ENGINE']._serialized_start=2312
-  _globals['_GETSTATUSRESPONSE_ENGINE']._serialized_end=2466
-  _globals['_GETSTATUSRESPONSE_ENGINE_RECIPEENTRY']._serialized_start=2421
-  _globals['_GETSTATUSRESPONSE_ENGINE_RECIPEENTRY']._serialized_end=2466
-  _globals['_GETSTATUSRESPONSE_QUOTA']._serialized_start=2468
-  _globals['_GETSTATUSRESPONSE_QUOTA']._serialized_end=2532
-  _globals['_GETSTATUSRESPONSE_PEER']._serialized_start=2534
-  _globals['_GETSTATUSRESPONSE_PEER']._serialized_end=2576
-  _globals['_GETSTATUSRESPONSE_ROUTER']._serialized_start=2578
-  _globals['_GETSTATUSRESPONSE_ROUTER']._serialized_end=2641
-  _globals['_GETSTATUSRESPONSE_CLIENT']._serialized_start=2643
-  _globals['_GETSTATUSRESPONSE_CLIENT']._serialized_end=2688
-  _globals['_GETSTATUSRESPONSE_DEVICE']._serialized_start=2690
-  _globals['_GETSTATUSRESPONSE_DEVICE']._serialized_end=2745
-  _globals['_GETSTATUSRESPONSE_LOOKUPPAGESENTRY']._serialized_start=2747
-  _globals['_GETSTATUSRESPONSE_LOOKUPPAGESENTRY']._serialized_end=2797
-  _globals['_GETSTATUSRESPONSE_LOADPAGESENTRY']._serialized_start=2799
-  _globals['_GETSTATUSRESPONSE_LOADPAGESENTRY']._serialized_end=2847
-  _globals['_GETSTATUSRESPONSE_TRANSFERBYTESENTRY']._serialized_start=2849
-  _globals['_GETSTATUSRESPONSE_TRANSFERBYTESENTRY']._serialized_end=2901
-  _globals['_GETSTATUSRESPONSE_STORESENTRY']._serialized_start=2903
-  _globals['_GETSTATUSRESPONSE_STORESENTRY']._serialized_end=2948
-  _globals['_GETSTATUSRESPONSE_ENGINEPAGESENTRY']._serialized_start=2950
-  _globals['_GETSTATUSRESPONSE_ENGINEPAGESENTRY']._serialized_end=3000
-  _globals['_GETSTATUSRESPONSE_RECENTENGINEPAGESENTRY']._serialized_start=3002
-  _globals['_GETSTATUSRESPONSE_RECENTENGINEPAGESENTRY']._serialized_end=3058
-  _globals['_STATUSSERVICE']._serialized_start=3061
-  _globals['_STATUSSERVICE']._serialized_end=3238
+  _globals['_GETSTATUSRESPONSE']._serialized_end=3114
+  _globals['_GETSTATUSRESPONSE_POOL']._serialized_start=2013
+  _globals['_GETSTATUSRESPONSE_POOL']._serialized_end=2115
+  _globals['_GETSTATUSRESPONSE_NAMESPACE']._serialized_start=2118
+  _globals['_GETSTATUSRESPONSE_NAMESPACE']._serialized_end=2365
+  _globals['_GETSTATUSRESPONSE_NAMESPACE_IDENTITYENTRY']._serialized_start=2318
+  _globals['_GETSTATUSRESPONSE_NAMESPACE_IDENTITYENTRY']._serialized_end=2365
+  _globals['_GETSTATUSRESPONSE_ENGINE']._serialized_start=2368
+  _globals['_GETSTATUSRESPONSE_ENGINE']._serialized_end=2522
+  _globals['_GETSTATUSRESPONSE_ENGINE_RECIPEENTRY']._serialized_start=2477
+  _globals['_GETSTATUSRESPONSE_ENGINE_RECIPEENTRY']._serialized_end=2522
+  _globals['_GETSTATUSRESPONSE_QUOTA']._serialized_start=2524
+  _globals['_GETSTATUSRESPONSE_QUOTA']._serialized_end=2588
+  _globals['_GETSTATUSRESPONSE_PEER']._serialized_start=2590
+  _globals['_GETSTATUSRESPONSE_PEER']._serialized_end=2632
+  _globals['_GETSTATUSRESPONSE_ROUTER']._serialized_start=2634
+  _globals['_GETSTATUSRESPONSE_ROUTER']._serialized_end=2697
+  _globals['_GETSTATUSRESPONSE_CLIENT']._serialized_start=2699
+  _globals['_GETSTATUSRESPONSE_CLIENT']._serialized_end=2744
+  _globals['_GETSTATUSRESPONSE_DEVICE']._serialized_start=2746
+  _globals['_GETSTATUSRESPONSE_DEVICE']._serialized_end=2801
+  _globals['_GETSTATUSRESPONSE_LOOKUPPAGESENTRY']._serialized_start=2803
+  _globals['_GETSTATUSRESPONSE_LOOKUPPAGESENTRY']._serialized_end=2853
+  _globals['_GETSTATUSRESPONSE_LOADPAGESENTRY']._serialized_start=2855
+  _globals['_GETSTATUSRESPONSE_LOADPAGESENTRY']._serialized_end=2903
+  _globals['_GETSTATUSRESPONSE_TRANSFERBYTESENTRY']._serialized_start=2905
+  _globals['_GETSTATUSRESPONSE_TRANSFERBYTESENTRY']._serialized_end=2957
+  _globals['_GETSTATUSRESPONSE_STORESENTRY']._serialized_start=2959
+  _globals['_GETSTATUSRESPONSE_STORESENTRY']._serialized_end=3004
+  _globals['_GETSTATUSRESPONSE_ENGINEPAGESENTRY']._serialized_start=3006
+  _globals['_GETSTATUSRESPONSE_ENGINEPAGESENTRY']._serialized_end=3056
+  _globals['_GETSTATUSRESPONSE_RECENTENGINEPAGESENTRY']._serialized_start=3058
+  _globals['_GETSTATUSRESPONSE_RECENTENGINEPAGESENTRY']._serialized_end=3114
+  _globals['_STATUSSERVICE']._serialized_start=3117
+  _globals['_STATUSSERVICE']._serialized_end=3294
 # @@protoc_insertion_point(module_scope)

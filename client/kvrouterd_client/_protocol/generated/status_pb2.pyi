@@ -68,7 +68,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("address", "version", "uptime_seconds", "rdma_ports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures", "link_failures", "client_kernels", "devices", "host_pool_numa_nodes", "gateways", "engine_pages", "recent_engine_pages", "engines", "quotas", "drained", "awaits_clients", "problems")
+    __slots__ = ("address", "version", "uptime_seconds", "rdma_ports", "clients", "pools", "namespaces", "peers", "routers", "lookup_pages", "load_pages", "transfer_bytes", "stores", "checksum_failures", "peer_failures", "link_failures", "client_kernels", "devices", "host_pool_numa_nodes", "gateways", "engine_pages", "recent_engine_pages", "engines", "quotas", "drained", "awaits_clients", "problems", "object_store_bytes", "object_store_pages")
     class Pool(_message.Message):
         __slots__ = ("tier", "capacity_bytes", "used_bytes", "pages", "evicted_pages")
         TIER_FIELD_NUMBER: _ClassVar[int]
@@ -232,6 +232,8 @@ class GetStatusResponse(_message.Message):
     DRAINED_FIELD_NUMBER: _ClassVar[int]
     AWAITS_CLIENTS_FIELD_NUMBER: _ClassVar[int]
     PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    OBJECT_STORE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OBJECT_STORE_PAGES_FIELD_NUMBER: _ClassVar[int]
     address: str
     version: str
     uptime_seconds: float
@@ -259,4 +261,6 @@ class GetStatusResponse(_message.Message):
     drained: bool
     awaits_clients: bool
     problems: _containers.RepeatedCompositeFieldContainer[GatewayStatus.Problem]
-    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., rdma_ports: _Optional[int] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ..., link_failures: _Optional[_Iterable[str]] = ..., client_kernels: _Optional[_Iterable[_Union[GetStatusResponse.Client, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[GetStatusResponse.Device, _Mapping]]] = ..., host_pool_numa_nodes: _Optional[_Iterable[int]] = ..., gateways: _Optional[_Iterable[_Union[GatewayStatus, _Mapping]]] = ..., engine_pages: _Optional[_Mapping[str, int]] = ..., recent_engine_pages: _Optional[_Mapping[str, int]] = ..., engines: _Optional[_Iterable[_Union[GetStatusResponse.Engine, _Mapping]]] = ..., quotas: _Optional[_Iterable[_Union[GetStatusResponse.Quota, _Mapping]]] = ..., drained: bool = ..., awaits_clients: bool = ..., problems: _Optional[_Iterable[_Union[GatewayStatus.Problem, _Mapping]]] = ...) -> None: ...
+    object_store_bytes: int
+    object_store_pages: int
+    def __init__(self, address: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., rdma_ports: _Optional[int] = ..., clients: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[GetStatusResponse.Pool, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[GetStatusResponse.Namespace, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[GetStatusResponse.Peer, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[GetStatusResponse.Router, _Mapping]]] = ..., lookup_pages: _Optional[_Mapping[str, int]] = ..., load_pages: _Optional[_Mapping[str, int]] = ..., transfer_bytes: _Optional[_Mapping[str, int]] = ..., stores: _Optional[_Mapping[str, int]] = ..., checksum_failures: _Optional[int] = ..., peer_failures: _Optional[int] = ..., link_failures: _Optional[_Iterable[str]] = ..., client_kernels: _Optional[_Iterable[_Union[GetStatusResponse.Client, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[GetStatusResponse.Device, _Mapping]]] = ..., host_pool_numa_nodes: _Optional[_Iterable[int]] = ..., gateways: _Optional[_Iterable[_Union[GatewayStatus, _Mapping]]] = ..., engine_pages: _Optional[_Mapping[str, int]] = ..., recent_engine_pages: _Optional[_Mapping[str, int]] = ..., engines: _Optional[_Iterable[_Union[GetStatusResponse.Engine, _Mapping]]] = ..., quotas: _Optional[_Iterable[_Union[GetStatusResponse.Quota, _Mapping]]] = ..., drained: bool = ..., awaits_clients: bool = ..., problems: _Optional[_Iterable[_Union[GatewayStatus.Problem, _Mapping]]] = ..., object_store_bytes: _Optional[int] = ..., object_store_pages: _Optional[int] = ...) -> None: ...

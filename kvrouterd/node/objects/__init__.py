@@ -1,0 +1,1 @@
+"""The tier below disk: what the object store holds, reading it for loads, and writing to it."""
