@@ -1,80 +1,139 @@
-"""First-token times of `vllm serve` with the connector: cold, from the local node, and from a remote one.
+"""First-token times and throughput of `vllm serve`: with kvrouterd, with LMCache, and with no connector.
 
-scripts/engines/install_vllm.sh FOLDER 0.35.0
-KVROUTERD_TEST_VLLM=FOLDER/venv python -m benchmarks.vllm_first_token
+benchmarks/connectors/setup.sh
+.venv/bin/python -m benchmarks.vllm_first_token   # as root, for a network namespace of its own
 """
 
 import argparse
-import json
-import statistics
+import os
+import random
+import socket
+import sys
 import tempfile
-import time
 from collections import defaultdict
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 
-from kvrouterd.cli.cluster import Cluster
+import numpy as np
+
+from benchmarks.connectors import measures
+from benchmarks.connectors.systems import SYSTEMS, Setup, System
 from kvrouterd.cli.main import DEMO_MODEL
 from tests.engines import vllm_support as vllm
-from tests.support import moved
+
+# LMCache's default. Every prompt is whole chunks and one token, so all systems reuse the same tokens.
+CHUNK_TOKENS = 256
+BATCH_PROMPTS, BATCH_OUTPUT_TOKENS = 8, 16
+# Almost the KV of SmolLM2-135M for a fraction of its arithmetic, so that a connector's cost shows.
+LIGHT_MODEL = {"num_hidden_layers": 8, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128}
+ISOLATE = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+Times = dict[str, dict[str, list[float]]]
+"""By case and system, the seconds of each round."""
 
 
 @contextmanager
-def two_engines(page_tokens):
-    model, flags = vllm.download(DEMO_MODEL), ("--block-size", str(page_tokens))
-    with tempfile.TemporaryDirectory() as folder, Cluster(512 << 20) as cluster:
-        a, b = vllm.start_nodes(cluster, 2)
-        with (
-            vllm.Server(folder, model, vllm.connector(a), *flags, threads=2, in_process=True) as first,
-            vllm.Server(folder, model, vllm.connector(b), *flags, threads=2, in_process=True) as second,
-        ):
-            warm_up = vllm.new_prompt(2 * page_tokens + 1)
-            vllm.share(first.wait_ready(), a, warm_up)
-            second.wait_ready().complete(warm_up)
-            yield a, b, first, second
+def running(arguments: argparse.Namespace) -> Iterator[tuple[dict[str, System], int]]:
+    """Yields the systems, and the bytes of KV for a token."""
+    from transformers import AutoConfig
+
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        is_light = arguments.model == "light"
+        model = str(vllm.tiny_model(folder, "llama", **LIGHT_MODEL)) if is_light else arguments.model
+        setup = Setup(folder, model, arguments.vllm, arguments.page_tokens)
+        names = dict.fromkeys(["none", *arguments.systems])
+        systems = {name: stack.enter_context(SYSTEMS[name](setup)) for name in names}
+        for system in systems.values():
+            system.wait_ready()
+        config = AutoConfig.from_pretrained(model, local_files_only=True)
+        # K and V, in float32.
+        yield systems, 2 * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 
 
-def first_token(server, prompt):
-    """Seconds from sending a streaming request to its first token, and that token."""
-    started_s = time.perf_counter()
-    with server.open("/v1/completions", server.body(prompt, 1, stream=True)) as response:
-        line = response.readline()
-        elapsed_s = time.perf_counter() - started_s
-        response.read()
-    return elapsed_s, json.loads(line.removeprefix(b"data: "))["choices"][0]["token_ids"]
+def interleave(
+    systems: dict[str, System], rounds: int, new_measure: Callable[[], Callable[[System], measures.Samples]]
+) -> Times:
+    """A round gives all systems the same prompts, in a random order. The first round only warms up."""
+    times: Times = defaultdict(lambda: defaultdict(list))
+    for number in range(1 + rounds):
+        measure = new_measure()
+        samples = {name: measure(systems[name]) for name in random.sample(list(systems), len(systems))}
+        _, expected = next(iter(samples["none"].values()))
+        for name in systems:
+            for case, (elapsed_s, answer) in samples[name].items():
+                assert not answer or answer.is_like(expected), f"{name}, {case}: {answer} is not {expected}"
+                if number:
+                    times[case][name].append(elapsed_s)
+    return times
 
 
-def measure(engines, tokens, rounds):
-    a, b, first, second = engines
-    times_s = defaultdict(list)
-    for _ in range(rounds):
-        prompt, seen = vllm.new_prompt(tokens), {}
-        local, remote = vllm.rise_of(moved, a, "local_deliver"), vllm.rise_of(moved, b, "remote_deliver")
-        seen["cold"] = first_token(first, prompt)
-        first.forget()
-        seen["local node"] = first_token(first, prompt)
-        seen["vLLM's own cache"] = first_token(first, prompt)
-        first.forget()
-        vllm.wait_for_router(a)
-        seen["remote node"] = first_token(second, prompt)
-        second.forget()
-        assert local() == remote() > 0, "the pages did not come from the nodes"
-        for source, (elapsed_s, token) in seen.items():
-            assert token == seen["cold"][1], f"the token from {source} differs"
-            times_s[source].append(elapsed_s)
-    print(f"{tokens} tokens, {remote() / 1e6:.0f} MB of KV, median and range of {rounds}")
-    for source, each in times_s.items():
-        median_s = statistics.median(each)
-        speedup = statistics.median(times_s["cold"]) / median_s
-        print(f"{source:18} {median_s:6.3f} s  ({min(each):.3f} to {max(each):.3f})  {speedup:5.1f} x")
+def report(times: Times) -> None:
+    print("ms: median (quartiles); then less kvrouterd's in the same round: median (its 95% interval)")
+    for case, by_system in times.items():
+        print(case)
+        for name, seconds in by_system.items():
+            low, median, high = 1000 * np.percentile(seconds, [25, 50, 75])
+            line = f"  {name:22} {median:7.1f} ({low:.1f} to {high:.1f})"
+            if name != "kvrouterd" and "kvrouterd" in by_system:
+                differences = 1000 * np.subtract(seconds, by_system["kvrouterd"])
+                resamples = np.random.default_rng(0).choice(differences, (10_000, len(differences)))
+                low, high = np.percentile(np.median(resamples, axis=1), [2.5, 97.5])
+                line = f"{line:56} {np.median(differences):+7.1f} ({low:+.1f} to {high:+.1f})"
+            print(line, flush=True)
 
 
-if __name__ == "__main__":
+def compare(systems: dict[str, System], token_bytes: int, arguments: argparse.Namespace) -> None:
+    tokens = max(1, arguments.tokens // CHUNK_TOKENS) * CHUNK_TOKENS + 1
+    kv_bytes = (tokens - 1) * token_bytes
+
+    def new_prompt() -> Callable[[System], measures.Samples]:
+        return partial(measures.first_tokens, prompt=vllm.new_prompt(tokens), kv_bytes=kv_bytes)
+
+    def new_batch() -> Callable[[System], measures.Samples]:
+        prompts = [vllm.new_prompt(CHUNK_TOKENS + 1) for _ in range(BATCH_PROMPTS)]
+        return partial(measures.batch, prompts=prompts, output_tokens=BATCH_OUTPUT_TOKENS)
+
+    print(f"{arguments.model}: {tokens} tokens, {kv_bytes / 1e6:.0f} MB of KV, {arguments.rounds} rounds")
+    report(interleave(systems, arguments.rounds, new_prompt))
+    batch = (
+        f"{BATCH_PROMPTS} prompts at once, each {CHUNK_TOKENS + 1} tokens in and {BATCH_OUTPUT_TOKENS} out"
+    )
+    print(f"{batch}, {arguments.batch_rounds} rounds")
+    report(interleave(systems, arguments.batch_rounds, new_batch))
+
+
+def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--tokens", type=int, default=1500)
+    parser.add_argument("--model", default=DEMO_MODEL, help="a hub id, or 'light' for a small random Llama")
+    parser.add_argument("--vllm", default="0.33.0", help="its version; LMCache does not start in 0.35.0")
+    parser.add_argument(
+        "--systems",
+        nargs="+",
+        choices=SYSTEMS,
+        default=["kvrouterd", "lmcache-engine-driven", "lmcache-server-driven"],
+    )
+    parser.add_argument("--tokens", type=int, default=1025, help="rounded down to whole chunks, plus one")
     parser.add_argument("--page-tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    with two_engines(arguments.page_tokens) as started:
-        measure(started, arguments.tokens, arguments.rounds)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--batch-rounds", type=int, default=5)
+    return parser.parse_args(words)
+
+
+def main() -> None:
+    arguments = parse_arguments(sys.argv[1:])
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        if arguments.model != "light":
+            vllm.download(arguments.model)
+        # There, nothing can listen beyond loopback, and loopback's counters count only this run.
+        os.execvp(ISOLATE[0], [*ISOLATE, *sys.orig_argv])
+    with running(arguments) as (systems, token_bytes):
+        compare(systems, token_bytes, arguments)
+
+
+if __name__ == "__main__":
+    main()
