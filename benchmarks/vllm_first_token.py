@@ -7,7 +7,7 @@ benchmarks/connectors/setup.sh
 import argparse
 import os
 import random
-import socket
+import signal
 import sys
 import tempfile
 from collections import defaultdict
@@ -26,9 +26,10 @@ from tests.engines import vllm_support as vllm
 # LMCache's default. Every prompt is whole chunks and one token, so all systems reuse the same tokens.
 CHUNK_TOKENS = 256
 BATCH_PROMPTS, BATCH_OUTPUT_TOKENS = 8, 16
-# Almost the KV of SmolLM2-135M for a fraction of its arithmetic, so that a connector's cost shows.
+# 71% of the KV of SmolLM2-135M for a fraction of its arithmetic, so that a connector's cost shows.
 LIGHT_MODEL = {"num_hidden_layers": 8, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128}
 ISOLATE = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+ISOLATED = "KVROUTERD_BENCHMARK_IS_ISOLATED"
 
 Times = dict[str, dict[str, list[float]]]
 """By case and system, the seconds of each round."""
@@ -70,19 +71,33 @@ def interleave(
     return times
 
 
+def with_interval(values: np.ndarray) -> str:
+    """Their median, and its 95% interval by resampling."""
+    resamples = np.random.default_rng(0).choice(values, (10_000, len(values)))
+    low, high = np.percentile(np.median(resamples, axis=1), [2.5, 97.5])
+    return f"{np.median(values):+7.1f} ({low:+.1f} to {high:+.1f})"
+
+
 def report(times: Times) -> None:
-    print("ms: median (quartiles); then less kvrouterd's in the same round: median (its 95% interval)")
     for case, by_system in times.items():
-        print(case)
+        print(
+            f"{case:24} {'median ms (quartiles)':30} ms more than kvrouterd in the same round (95% interval)"
+        )
         for name, seconds in by_system.items():
             low, median, high = 1000 * np.percentile(seconds, [25, 50, 75])
             line = f"  {name:22} {median:7.1f} ({low:.1f} to {high:.1f})"
             if name != "kvrouterd" and "kvrouterd" in by_system:
-                differences = 1000 * np.subtract(seconds, by_system["kvrouterd"])
-                resamples = np.random.default_rng(0).choice(differences, (10_000, len(differences)))
-                low, high = np.percentile(np.median(resamples, axis=1), [2.5, 97.5])
-                line = f"{line:56} {np.median(differences):+7.1f} ({low:+.1f} to {high:+.1f})"
+                line = f"{line:55} {with_interval(1000 * np.subtract(seconds, by_system['kvrouterd']))}"
             print(line, flush=True)
+
+
+def report_throughput(by_system: dict[str, list[float]]) -> None:
+    print("throughput, % more than with no connector in the same round (95% interval)")
+    for name, seconds in by_system.items():
+        if name != "none":
+            print(
+                f"  {name:22} {with_interval(100 * (np.divide(by_system['none'], seconds) - 1))}", flush=True
+            )
 
 
 def compare(systems: dict[str, System], token_bytes: int, arguments: argparse.Namespace) -> None:
@@ -102,7 +117,9 @@ def compare(systems: dict[str, System], token_bytes: int, arguments: argparse.Na
         f"{BATCH_PROMPTS} prompts at once, each {CHUNK_TOKENS + 1} tokens in and {BATCH_OUTPUT_TOKENS} out"
     )
     print(f"{batch}, {arguments.batch_rounds} rounds")
-    report(interleave(systems, arguments.batch_rounds, new_batch))
+    times = interleave(systems, arguments.batch_rounds, new_batch)
+    report(times)
+    report_throughput(times[measures.BATCH])
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
@@ -126,11 +143,13 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments(sys.argv[1:])
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if ISOLATED not in os.environ:
         if arguments.model != "light":
             vllm.download(arguments.model)
         # There, nothing can listen beyond loopback, and loopback's counters count only this run.
-        os.execvp(ISOLATE[0], [*ISOLATE, *sys.orig_argv])
+        os.execvpe(ISOLATE[0], [*ISOLATE, sys.executable, *sys.orig_argv[1:]], os.environ | {ISOLATED: "1"})
+    # The engines and daemons are stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with running(arguments) as (systems, token_bytes):
         compare(systems, token_bytes, arguments)
 
