@@ -54,7 +54,7 @@ class Hits(Collector):
         self._clock = clock
         self._totals: Counter[str] = Counter()
         self._buckets: deque[tuple[int, Counter[str]]] = deque(maxlen=RECENT_S // _BUCKET_S)
-        # The missing pages that were counted for a prompt, and when. The oldest comes first.
+        # The pages that a prompt's latest lookup missed, and when. The oldest comes first.
         self._lookups: dict[_Key, tuple[int, float]] = {}
         self._loads: dict[_Key, _Request] = {}
         self._ended: deque[tuple[float, _Request]] = deque()
@@ -65,7 +65,7 @@ class Hits(Collector):
             return
         counted = self._counted_missing(key)
         self._lookups.pop(key, None)
-        self._lookups[key] = max(missing_pages, counted or 0), self._clock()
+        self._lookups[key] = missing_pages, self._clock()
         if len(self._lookups) > _REMEMBERED_LOOKUPS:
             del self._lookups[next(iter(self._lookups))]
         bucket = self._bucket()

@@ -65,3 +65,14 @@ def test_the_ranks_of_an_engine_count_once_and_old_pages_leave_the_recent_rate()
     assert hits.recent() == {"delivered": 13, "failed": 3, "requests": 2}
     now_s[0] += RECENT_S + 10
     assert not hits.recent() and hits.totals()["delivered"] == 13
+
+
+def test_an_earlier_miss_does_not_hide_a_prompts_failed_loads():
+    now_s = [1000.0]
+    hits, hashes, spec = Hits(lambda: now_s[0]), new_hashes(8), ShelfSpec({"model": "m"}, Shard(), (8,))
+    hits.looked_up(spec, hashes, 8)
+    for _ in range(3):
+        hits.looked_up(spec, hashes, 0)
+        hits.end_load(hits.start_load(spec, hashes, hits), 8, 8, has_failed=True)
+        now_s[0] += 20
+    assert hits.totals() == {"delivered": 0, "missing": 8, "failed": 24}
