@@ -8,9 +8,10 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from operator import call
 from pathlib import Path
-from typing import NamedTuple
 
 from kvrouterd.errors import StartupError
 
@@ -21,10 +22,18 @@ FORMAT_VERSION = 1
 _MAX_NAMED_MODELS = 256
 
 
-class NotedPin(NamedTuple):
+@dataclass(frozen=True)
+class NotedPin:
     shelf_id: bytes
     hashes: list[bytes]
     expires_unix_s: float
+
+    @cached_property
+    def encoded(self) -> bytes:
+        """Kept, since each change of any pin writes them all, on the event loop."""
+        hashes = [each.hex() for each in self.hashes]
+        fields = {"shelf": self.shelf_id.hex(), "hashes": hashes, "expires": self.expires_unix_s}
+        return json.dumps(fields).encode()
 
 
 def delete_notes(state_dir: Path) -> None:
@@ -75,10 +84,7 @@ class Notes:
         ]
 
     def _write(self) -> None:
-        pins = [
-            {"shelf": shelf_id.hex(), "hashes": [each.hex() for each in hashes], "expires": expires_unix_s}
-            for shelf_id, hashes, expires_unix_s in self.pins
-        ]
+        pins, names = b", ".join(each.encoded for each in self.pins), json.dumps(self.names).encode()
         draft = self._path.with_suffix(".new")
-        draft.write_text(json.dumps({"version": FORMAT_VERSION, "pins": pins, "names": self.names}))
+        draft.write_bytes(b'{"version": %d, "pins": [%b], "names": %b}' % (FORMAT_VERSION, pins, names))
         draft.replace(self._path)

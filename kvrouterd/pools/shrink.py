@@ -33,6 +33,8 @@ def shrink_host_pool(path: Path, size_bytes: int, pins: Sequence[NotedPin]) -> N
     The old file is never cut short, since a client may have it mapped. Its memory is freed as the copy
     advances, so the two together take little more than the old one did.
     """
+    # A node that was killed while it copied has left one.
+    (draft := path.with_suffix(".new")).unlink(missing_ok=True)
     if not path.exists() or (old_bytes := path.stat().st_size - HEADER_BYTES) <= size_bytes:
         return
     with path.open("r+b", buffering=0) as old, mmap.mmap(old.fileno(), 0) as memory:
@@ -53,8 +55,6 @@ def shrink_host_pool(path: Path, size_bytes: int, pins: Sequence[NotedPin]) -> N
             found = list(ledger.read(old_bytes))
             places, offsets, page_bytes = _choose(found, size_bytes, pins, in_use)
             header[3] = 1 + secrets.randbits(63)
-            draft = path.with_suffix(".new")
-            draft.unlink(missing_ok=True)
             try:
                 with open(open_pool_file(draft), "wb") as new:
                     new.write(header.tobytes())

@@ -9,6 +9,7 @@ import pytest
 
 from kvrouterd.errors import StartupError
 from kvrouterd.pools.notes import NotedPin, Notes
+from kvrouterd.pools.shrink import shrink_host_pool
 from kvrouterd_client import HashRecipe, RouterClient
 from tests.support import (
     MIB,
@@ -153,3 +154,32 @@ def test_notes_of_format_1_open_and_others_are_named(tmp_path, caplog):
         Notes(tmp_path)
     path.write_text('{"version": 1, "names": {}, "pins": [{"shelf"')
     assert Notes(tmp_path).pins == [] and "damaged" in caplog.text
+
+
+def test_a_pin_is_noted_before_it_is_answered(cluster, connect):
+    node = cluster.node(4 * MIB, None)
+    node.wait_ready()
+    engine = Engine(connect(node), 8)
+    hashes = engine.publish(8)
+    for pages in range(1, 8):
+        assert summary(engine.cache.pin(hashes, 60)) == (8, "ok")
+        assert [each.hashes for each in Notes(node.folder).pins] == [hashes]
+        assert summary(engine.cache.unpin(hashes[pages:])) == (8 - pages, "ok")
+        assert [each.hashes for each in Notes(node.folder).pins] == [hashes[:pages]]
+
+
+def test_a_pool_too_small_for_all_pins_keeps_the_longest(cluster, connect):
+    node = cluster.node(MIB, None)
+    node.wait_ready()
+    engine = Engine(connect(node), 4)
+    for ttl_s in (600, 3600):
+        assert summary(engine.cache.pin(engine.publish(4), ttl_s)) == (4, "ok")
+    restart(node, "--host-pool=512KiB")
+    (pin,) = json.loads(on(node, "pins", "--json").stdout)
+    assert pin["expires_in_seconds"] > 600
+
+
+def test_the_draft_of_an_interrupted_shrink_is_deleted(tmp_path):
+    (draft := tmp_path / "host.new").touch()
+    shrink_host_pool(tmp_path / "host.pool", MIB, [])
+    assert not draft.exists()

@@ -33,6 +33,11 @@ _MAX_SHELVES = 4096
 _CLEAR_PAGES = 8192
 
 
+async def _pins_noted() -> None:
+    """Changed pins are written in the loop's next turn, and the answer must not overtake that."""
+    await asyncio.sleep(0)
+
+
 class ControlService(Steering):
     """The gRPC service for operators."""
 
@@ -63,12 +68,13 @@ class ControlService(Steering):
         outcome = await self._run(
             context, lambda deadline_s: self._prefetch(request.pages, ttl_s, deadline_s)
         )
+        await _pins_noted()
         return control_pb2.PinResponse(outcome=outcome)
 
     async def Unpin(self, request: control_pb2.UnpinRequest, context: Any) -> control_pb2.UnpinResponse:
-        return control_pb2.UnpinResponse(
-            outcome=await self._run(context, lambda _: self._unpin(request.pages))
-        )
+        outcome = await self._run(context, lambda _: self._unpin(request.pages))
+        await _pins_noted()
+        return control_pb2.UnpinResponse(outcome=outcome)
 
     async def Replicate(
         self, request: control_pb2.ReplicateRequest, context: Any

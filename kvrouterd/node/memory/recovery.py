@@ -9,6 +9,7 @@ import numpy as np
 
 from kvrouterd.node.memory.allocations import Allocations, filler, until_unlocked
 from kvrouterd.node.memory.memory import Memory
+from kvrouterd.node.memory.pins import Pin
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.pools.ledger import Ledger
 from kvrouterd.pools.notes import NotedPin
@@ -90,24 +91,31 @@ def _restore_pins(memory: Memory) -> None:
     """Pins the last run's pages again, and from now on notes each change for the next run."""
     notes, pins = memory.pools.notes, memory.pins
     lost_pages = 0
-    for shelf_id, hashes, expires_unix_s in notes.pins:
-        if (ttl_s := min(expires_unix_s - time.time(), MAX_PIN_S)) <= 0:
+    # If not all fit, those with the longest to last come first.
+    for earlier in sorted(notes.pins, key=lambda each: -each.expires_unix_s):
+        if (ttl_s := min(earlier.expires_unix_s - time.time(), MAX_PIN_S)) <= 0:
             continue
-        lost_pages += len(hashes)
-        if shelf := memory.shelves.by_id.get(shelf_id):
-            rows = shelf.find(list(dict.fromkeys(hashes)))
+        lost_pages += len(earlier.hashes)
+        if shelf := memory.shelves.by_id.get(earlier.shelf_id):
+            rows = shelf.find(list(dict.fromkeys(earlier.hashes)))
             rows = rows[rows != ABSENT]
             lost_pages -= pins.add(rows[~memory.on_disk(rows)], ttl_s, memory.spare_pages(shelf))
     if lost_pages:
         log.warning("%d pinned pages of the last run are gone or no longer fit: pin them again", lost_pages)
     is_due = False
+    noted: dict[Pin, NotedPin] = {}
+
+    def as_noted(pin: Pin) -> NotedPin:
+        """A pin only ever loses pages, so one of the same length is unchanged."""
+        if (last := noted.get(pin)) and len(last.hashes) == len(pin.rows):
+            return last
+        return NotedPin(pin.shelf.spec.id, pins.hashes(pin), pin.expires_unix_s)
 
     def note() -> None:
-        nonlocal is_due
+        nonlocal is_due, noted
         is_due = False
-        notes.set_pins(
-            NotedPin(each.shelf.spec.id, pins.hashes(each), each.expires_unix_s) for each in pins.listed()
-        )
+        noted = {pin: as_noted(pin) for pin in pins.listed()}
+        notes.set_pins(noted.values())
 
     def note_soon() -> None:
         """Once for all the changes of one turn of the event loop."""
