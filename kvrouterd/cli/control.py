@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import json
 import re
 import sys
@@ -13,28 +14,40 @@ from rich.console import Group
 
 from kvrouterd.cli.calls import call_node
 from kvrouterd.cli.models import describe, find_models
-from kvrouterd.cli.options import credential_options, examples, json_option
+from kvrouterd.cli.options import configured_value, credential_options, examples, json_option
 from kvrouterd.cli.prompts import FORMS, PromptFlags, prompt_options
 from kvrouterd.cli.tables import new_console, table
 from kvrouterd.serving.logs import printable
 from kvrouterd.serving.settings import values
-from kvrouterd_client._protocol.endpoint import DEFAULT_ADDRESS
+from kvrouterd_client._protocol.endpoint import SOCKET_NAME
 from kvrouterd_client._protocol.generated import control_pb2
 from kvrouterd_client._protocol.results import from_outcome
 from kvrouterd_client._protocol.wire import check_hashes, join_hashes, split_hashes
 
 
+def _own_socket() -> str:
+    try:
+        path = configured_value("node", "socket")
+    except KeyError:  # It is not set, and its default needs the state folder.
+        path = configured_value("node", "state-dir") / SOCKET_NAME
+    return f"unix:{path}"
+
+
 def call_options(timeout: str) -> Callable[[Any], Any]:
-    def decorate(command: Any) -> Any:
+    def decorate(own_command: Callable[..., None]) -> Any:
+        @functools.wraps(own_command)
+        def at_node(node: str | None, **flags: Any) -> None:
+            own_command(node=_own_socket() if node is None else node, **flags)
+
+        command: Any = at_node
         for option in (
             credential_options,
             json_option,
             click.option("--timeout", default=timeout, type=values.duration_s, metavar="TIME"),
             click.option(
                 "--node",
-                default=DEFAULT_ADDRESS,
                 metavar="ADDRESS",
-                help="The node's socket, or its HOST:PORT.",
+                help="The node's socket, or its HOST:PORT.  [default: the socket in its settings]",
             ),
         ):
             command = option(command)

@@ -19,7 +19,12 @@ def find_models(node: str, name: str, tenant: str | None, timeout_s: float) -> l
     try:
         answer = call_node(node, "ListModels", control_pb2.ListModelsRequest(), timeout_s)
     except UnknownCallError:
-        return [Model(model=name, tenant=tenant)]  # A node of an earlier release knows only exact names.
+        click.echo(
+            "the node is of an earlier release, so it matches only the exact name and --tenant that "
+            "`kvrouterd status` shows",
+            err=True,
+        )
+        return [Model(model=name, tenant=tenant)]
     matches = [
         each
         for each in answer.models

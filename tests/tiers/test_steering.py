@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from kvrouterd.cli.calls import UnknownCallError
 from kvrouterd.errors import StartupError
 from kvrouterd.pools.notes import NotedPin, Notes
 from kvrouterd.pools.shrink import shrink_host_pool
 from kvrouterd_client import HashRecipe, RouterClient
+from kvrouterd_client._protocol.generated.control_pb2 import SetDrainedResponse
 from tests.support import (
     MIB,
     PAGE_BYTES,
@@ -183,3 +185,31 @@ def test_the_draft_of_an_interrupted_shrink_is_deleted(tmp_path):
     (draft := tmp_path / "host.new").touch()
     shrink_host_pool(tmp_path / "host.pool", MIB, [])
     assert not draft.exists()
+
+
+def test_commands_find_the_socket_in_the_nodes_settings(tmp_path, monkeypatch):
+    asked = []
+
+    def call_node(node, *_):
+        asked.append(node)
+        return SetDrainedResponse()
+
+    monkeypatch.setattr("kvrouterd.cli.steering.call_node", call_node)
+    (config := tmp_path / "node.toml").write_text(f'[node]\nstate-dir = "{tmp_path}"\n')
+    command("resume", "--config", config)
+    monkeypatch.setenv("KVROUTERD_SOCKET", f"{tmp_path}/other.sock")
+    command("resume", "--config", config)
+    command("resume", "--config", config, "--node=127.0.0.1:1")
+    assert asked == [f"unix:{tmp_path}/node.sock", f"unix:{tmp_path}/other.sock", "127.0.0.1:1"]
+
+
+def test_a_released_node_is_said_to_need_exact_names(cluster, connect, monkeypatch):
+    def lacks_the_call(*_):
+        raise UnknownCallError("Method not found!")
+
+    monkeypatch.setattr("kvrouterd.cli.models.call_node", lacks_the_call)
+    node = cluster.node(MIB, None)
+    node.wait_ready()
+    Engine(connect(node), 2, model="org/m@1").publish(2)
+    assert "only the exact name" in on(node, "clear", "--model=org/m").stderr
+    assert on(node, "clear", "--model=org/m@1").stdout == "2 pages dropped\n"
