@@ -28,6 +28,7 @@ from kvrouterd.cli.machine import Finding
 from kvrouterd.cli.options import examples, gateways_option, json_option, setting_options
 from kvrouterd.cli.problems import SLOW_KERNEL_FIXES, refusals
 from kvrouterd.errors import StartupError
+from kvrouterd.node.memory.memory import DRAINED
 from kvrouterd.node.peers import protocol
 from kvrouterd.node.peers.transports import Transports
 from kvrouterd.pools.topology import describe_devices
@@ -92,6 +93,8 @@ async def _examine(settings: NodeSettings, gateways: Sequence[Address] = ()) -> 
         for each in node.get("problems", ())
         if each["what"] not in said
     )
+    if node.get("drained"):
+        findings.append(Finding("node", "warn", DRAINED, "It is also out of routing."))
     fleet = await survey(settings.routers, [settings.listen.local] if node else [], gateways)
     routers = fleet["routers"]
     for each in routers:

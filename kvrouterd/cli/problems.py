@@ -197,7 +197,8 @@ def _problems_of(node: Report, fleet_has_pages: bool, has_company: bool) -> Iter
                 SLOW_KERNEL_FIXES[kernel],
             )
     if (full := node["stores"].get("full", 0)) > node["stores"].get("ok", 0):
-        yield "pool_full", f"most stores ({full}) found no room", "Enlarge the pool or the tenant's quota."
+        what = f"most stores ({full}) since its start found no room"
+        yield "pool_full", what, "Enlarge the pool or the tenant's quota."
     if node["checksum_failures"]:
         yield (
             "corruption",

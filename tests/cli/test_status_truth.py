@@ -158,3 +158,10 @@ def test_a_names_other_address_family_is_not_expected_but_its_other_replicas_are
     assert routers.expected({v4}.__contains__) == {v4, replica}
     assert routers.expected({v6}.__contains__) == {v6}
     assert routers.expected(lambda _: False) == {v4, replica, v6}
+
+
+def test_doctor_says_that_the_node_is_drained(cluster):
+    node = cluster.node(MIB, None)
+    node.wait_ready()
+    command("drain", "--node", node.address)
+    assert any(level == "warn" and "is drained" in what for level, what in doctor(node))
