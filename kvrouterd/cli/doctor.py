@@ -28,6 +28,7 @@ from kvrouterd.cli.machine import Finding
 from kvrouterd.cli.options import examples, gateways_option, json_option, setting_options
 from kvrouterd.cli.problems import SLOW_KERNEL_FIXES, refusals
 from kvrouterd.errors import StartupError
+from kvrouterd.node.memory.memory import DRAINED
 from kvrouterd.node.peers import protocol
 from kvrouterd.node.peers.transports import Transports
 from kvrouterd.pools.objects import OBJECT_STORE_FIX, check_installed
@@ -95,6 +96,8 @@ async def _examine(settings: NodeSettings, gateways: Sequence[Address] = ()) -> 
     )
     if settings.object_store_url:
         findings.append(await _check_object_store(settings.object_store_url))
+    if node.get("drained"):
+        findings.append(Finding("node", "warn", DRAINED, "It is also out of routing."))
     fleet = await survey(settings.routers, [settings.listen.local] if node else [], gateways)
     routers = fleet["routers"]
     for each in routers:
