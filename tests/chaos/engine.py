@@ -12,48 +12,57 @@ import traceback
 from collections import Counter, deque
 from functools import lru_cache
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
 
 from kvrouterd_client import Client, page_hashes
 
-PAGE_BYTES, LAYERS, MAX_PAGES = 32 << 10, 4, 96
+
+class Model(NamedTuple):
+    page_bytes: int
+    max_pages: int
+
+
+# They share each pool, and no page size divides another.
+MODELS = SMALL, *LARGE = Model(32 << 10, 96), Model(200 << 10, 14), Model(720 << 10, 4)
+LAYERS = 4
 # New prompts come with time, so that every client agrees on which are popular.
 PROMPTS_PER_S = 3
-THREADS, BANKS = 2, 2
+BANKS = 2
 CANARY = 0xA5
 # Each page is a different stretch of this.
 _NOISE = np.frombuffer(Random(0).randbytes(2 << 20), np.uint8)
 _REST_S = 0.1
 
 
-@lru_cache(maxsize=64)
-def hashes_of(prompt):
-    return page_hashes(range(Random(prompt).randint(4, MAX_PAGES)), 1, salt=str(prompt).encode())
-
-
-def bytes_of(page_hash):
-    start = int.from_bytes(page_hash[:8]) % (len(_NOISE) - PAGE_BYTES)
-    return _NOISE[start : start + PAGE_BYTES].reshape(LAYERS, -1)
+@lru_cache(maxsize=256)
+def hashes_of(prompt, model=SMALL):
+    return page_hashes(range(Random(prompt).randint(4, model.max_pages)), 1, salt=f"{model}{prompt}".encode())
 
 
 class Slots:
     """Room for one prompt in a cache's tensors."""
 
-    def __init__(self, layers, first):
-        self.first, self.layers = first, [layer[first : first + MAX_PAGES] for layer in layers]
+    def __init__(self, model, layers, first):
+        self.model, self.first = model, first
+        self.layers = [layer[first : first + model.max_pages] for layer in layers]
+
+    def bytes_of(self, page_hash):
+        start = int.from_bytes(page_hash[:8]) % (len(_NOISE) - self.model.page_bytes)
+        return _NOISE[start : start + self.model.page_bytes].reshape(LAYERS, -1)
 
     def of(self, hashes):
         return range(self.first, self.first + len(hashes))
 
     def write(self, hashes):
         for page, page_hash in enumerate(hashes):
-            for layer, content in zip(self.layers, bytes_of(page_hash), strict=True):
+            for layer, content in zip(self.layers, self.bytes_of(page_hash), strict=True):
                 layer[page] = content
 
     def wrong_pages(self, hashes, layers=LAYERS):
-        expected = np.array([bytes_of(each) for each in hashes], np.uint8).reshape(
-            -1, LAYERS, PAGE_BYTES // LAYERS
+        expected = np.array([self.bytes_of(each) for each in hashes], np.uint8).reshape(
+            -1, LAYERS, self.model.page_bytes // LAYERS
         )
         differ = [(self.layers[each][: len(hashes)] != expected[:, each]).any(1) for each in range(layers)]
         return np.flatnonzero(np.any(differ, 0)).tolist()
@@ -66,10 +75,13 @@ class Slots:
         return all(layer.min() == layer.max() == CANARY for layer in self.layers)
 
 
-def register(client, banks, direct=False):
-    layers = list(np.zeros((LAYERS, banks * MAX_PAGES, PAGE_BYTES // LAYERS), np.uint8))
-    cache = (client.allocate if direct else client.register)(model="chaos", page_tokens=1, layers=layers)
-    slots = [Slots(cache.layers if direct else layers, bank * MAX_PAGES) for bank in range(banks)]
+def register(client, banks, direct=False, model=SMALL):
+    layers = list(np.zeros((LAYERS, banks * model.max_pages, model.page_bytes // LAYERS), np.uint8))
+    name = f"chaos {model.page_bytes}"
+    cache = (client.allocate if direct else client.register)(model=name, page_tokens=1, layers=layers)
+    slots = [
+        Slots(model, cache.layers if direct else layers, bank * model.max_pages) for bank in range(banks)
+    ]
     for each in slots:
         each.paint()
     return cache, slots
@@ -90,7 +102,8 @@ class Worker:
                 self._banks.rotate()
                 if self._is_free(slots := self._banks[0]):
                     newest = int((time.monotonic() - started_s) * PROMPTS_PER_S)
-                    self._request(hashes_of(max(0, newest - int(self._random.expovariate(1 / 25)))), slots)
+                    prompt = max(0, newest - int(self._random.expovariate(1 / 25)))
+                    self._request(hashes_of(prompt, slots.model), slots)
                     self._report(counts=self._counts)
                     self._counts.clear()
             while not all(map(self._is_free, self._banks)):
@@ -139,8 +152,9 @@ class Worker:
         )
         pages = load.result().pages
         self._check(slots, hashes[:pages])
-        self._counts["checked bytes"] += pages * PAGE_BYTES
-        self._counts["direct bytes"] += pages * PAGE_BYTES * (self._direct and not keep)
+        self._counts["checked bytes"] += pages * slots.model.page_bytes
+        self._counts[f"checked pages of {slots.model.page_bytes} bytes"] += pages
+        self._counts["direct bytes"] += pages * slots.model.page_bytes * (self._direct and not keep)
         return load
 
     def _store(self, hashes, slots):
@@ -171,7 +185,7 @@ class Worker:
         return transfer
 
 
-def main(address, kind, started_s, report_path):
+def main(address, kind, started_s, report_path, large_model):
     descriptor = os.open(report_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def report(**news):
@@ -179,14 +193,13 @@ def main(address, kind, started_s, report_path):
 
     direct, resting = kind == "direct", threading.Event()
     with Client(address) as client:
-        cache, slots = register(client, THREADS * BANKS, direct)
-        while direct and not cache.direct:
-            time.sleep(0.2)
-            cache, slots = register(client, THREADS * BANKS, direct)
-        workers = [
-            Worker(cache, slots[each::THREADS], direct, os.getpid() * THREADS + each, report)
-            for each in range(THREADS)
-        ]
+        workers = []
+        for number, model in enumerate((SMALL, LARGE[int(large_model)])):
+            cache, slots = register(client, BANKS, direct, model)
+            while direct and not cache.direct:
+                time.sleep(0.2)
+                cache, slots = register(client, BANKS, direct, model)
+            workers.append(Worker(cache, slots, direct, 2 * os.getpid() + number, report))
         threads = [threading.Thread(target=each.run, args=(float(started_s), resting)) for each in workers]
         for thread in threads:
             thread.start()

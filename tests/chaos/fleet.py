@@ -3,9 +3,12 @@
 import json
 import os
 import subprocess
+import threading
 import time
+from collections import Counter
 from itertools import count
 from pathlib import Path
+from random import Random
 
 import grpc
 
@@ -13,16 +16,18 @@ from kvrouterd.cli.cluster import start_child
 from kvrouterd_client._protocol.generated import peer_pb2, peer_pb2_grpc, router_pb2, router_pb2_grpc
 from kvrouterd_client._protocol.wire import join_hashes, pack
 from tests.faults.network import HostedDaemon
+from tests.gateway.calls import chat
+from tests.gateway.simulated import SimulatedEngine
 
 POOL, DISK = "40MiB", "32MiB"
 KINDS = ["mapped", "direct", "mapped", "direct", "mapped", "streamed", "mapped", "mapped"]
 
 
 class EngineProcess:
-    def __init__(self, node, kind, started_s, report):
+    def __init__(self, node, kind, started_s, report, large_model):
         self.node, self._report, self.freezes = node, report, []
         address = "127.0.0.1:7412" if kind == "streamed" else node.address
-        self._arguments = [address, kind, str(started_s), str(report)]
+        self._arguments = [address, kind, str(started_s), str(report), str(large_model)]
         report.touch()
         self.start()
 
@@ -53,30 +58,67 @@ class EngineProcess:
         ]
 
 
+class Chats:
+    """Requests in text through the gateway. Its engines stay up, so each must be answered."""
+
+    def __init__(self, gateway):
+        self.outcomes, self._gateway, self._stopping = Counter(), gateway, threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def stop(self):
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self):
+        random = Random(0)
+        while not self._stopping.wait(0.2):
+            try:
+                reply = chat(
+                    self._gateway, f"chat {random.randrange(40)} " * 60, *["more"] * random.randrange(5)
+                )
+                self.outcomes[f"{reply.status} by {reply.route.get('reason')}"] += 1
+            except OSError as error:
+                self.outcomes[repr(error)] += 1
+
+
 class Fleet:
-    """Two routers, four nodes of which two have a disk pool, and two engines on each node."""
+    """Two routers, a gateway, and four nodes with two engines each. Two nodes have a disk pool."""
 
     def __init__(self, cluster, network, folder):
         self.routers = [
             HostedDaemon(cluster, host, "router", "--node-expiry", "4s") for host in network.hosts[:2]
         ]
         flags = [f"--router={router.listen}" for router in self.routers]
+        self.gateway = HostedDaemon(cluster, network.hosts[6], "gateway", *flags)
         flags += ["--host-pool", POOL, "--client-listen", "127.0.0.1:7412"]
+        # The gateway's engines are in the test's own process and on its host, which suffers no fault.
+        self.servers = [SimulatedEngine(address=f"10.77.0.1:{port}") for port in (8000, 8001)]
+        own_flags = [[f"--disk-pool={folder}/disk-{number}={DISK}"] * (not number % 2) for number in range(4)]
+        for number, server in enumerate(self.servers):
+            own_flags[number].append(f"--engine-url={server.url}")
         self.nodes = [
-            HostedDaemon(
-                cluster, host, "node", *flags, *[f"--disk-pool={folder}/{host.ip}={DISK}"] * (not number % 2)
-            )
-            for number, host in enumerate(network.hosts[2:])
+            HostedDaemon(cluster, host, "node", *flags, *own)
+            for host, own in zip(network.hosts[2:6], own_flags, strict=True)
         ]
         self.daemons, self.started_s, self.extra_prompts = cluster.daemons, time.monotonic(), []
         cluster.wait_ready()
+        for server, node in zip(self.servers, self.nodes, strict=False):
+            server.connect(node)
         self.engines = [
-            EngineProcess(self.nodes[number // 2], kind, self.started_s, folder / f"engine-{number}.json")
+            EngineProcess(
+                self.nodes[number // 2],
+                kind,
+                self.started_s,
+                folder / f"engine-{number}.json",
+                number % 3 % 2,
+            )
             for number, kind in enumerate(KINDS)
         ]
         # These suffer everything but a kill, so that a leak would have the whole run to show.
         self.survivors = {
             "router": self.routers[0],
+            "gateway": self.gateway,
             "node with a disk": self.nodes[0],
             "node": self.nodes[3],
             "direct client": self.engines[3],
@@ -88,10 +130,10 @@ class Fleet:
         self.extra_prompts.append(next(self._numbers))
         return self.extra_prompts[-1]
 
-    def differences(self, spec, prompts):
-        """Where the routers' index is not exactly what the nodes hold."""
+    def differences(self, prompts):
+        """Where the routers' index is not exactly what the nodes hold. A prompt is a spec and its hashes."""
         queries = [
-            peer_pb2.SurveyQuery(namespace=spec.namespace, hashes=join_hashes(each)) for each in prompts
+            peer_pb2.SurveyQuery(namespace=spec.namespace, hashes=join_hashes(each)) for spec, each in prompts
         ]
         truth = set()
         for node in self.nodes:
@@ -101,7 +143,7 @@ class Fleet:
             if len(held) != (pages := node.metric("kvrouterd_pool_pages")):
                 yield f"{node.listen} announces {pages} pages and has {len(held)}"
         request = router_pb2.LocateRequest(
-            queries=[{"keys": pack(spec.router_keys(each))} for each in prompts]
+            queries=[{"keys": pack(spec.router_keys(each))} for spec, each in prompts]
         )
         for router in self.routers:
             if wrong := truth ^ _pages(router, router_pb2_grpc.RouterServiceStub, "Locate", request):

@@ -1,4 +1,4 @@
-"""`make test-chaos`. CHAOS_SECONDS shortens it, and CHAOS_SEED picks another sequence of faults."""
+"""`make test-chaos`. CHAOS_FAULTS shortens it, and CHAOS_SEED picks another sequence of faults."""
 
 import os
 import shutil
@@ -16,19 +16,31 @@ import pytest
 
 from kvrouterd.cli.cluster import Cluster
 from kvrouterd_client import Client
+from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 from tests.chaos import engine
-from tests.chaos.fleet import Fleet, descriptors, pool_mappings, private_mib
+from tests.chaos.fleet import Chats, Fleet, descriptors, pool_mappings, private_mib
 from tests.faults.network import Network, isolated
+from tests.gateway.calls import wait_for_probes
+from tests.gateway.simulated import MODEL
 from tests.support import claimed, eventually, frozen, kill, summary
 
-SECONDS, SEED = float(os.environ.get("CHAOS_SECONDS", 600)), int(os.environ.get("CHAOS_SEED", 1))
-ROUND_S, FAULT_GAP_S = 30, 1.5
+FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 1000)), int(os.environ.get("CHAOS_SEED", 1))
+ROUND_FAULTS, FAULT_GAP_S = 50, 0.6
+# The longest outlasts a link's stall limit and a router's node expiry.
+FAULT_LENGTHS_S = (0.2, 0.5, 1, 2.5, 5)
 MAX_LATE_S = 0.25
 MAX_GROWTH_MIB = 16
 # A router may gain a query stream and its TCP connection from each node, and a node those to each router. A
 # node's six links may each end up on a retired UCX worker, which has six descriptors, and its two current
 # ones each start a timer.
-MAX_NEW_DESCRIPTORS = {"router": 8, "node with a disk": 40, "node": 40, "direct client": 0, "client": 0}
+MAX_NEW_DESCRIPTORS = {
+    "router": 8,
+    "gateway": 8,
+    "node with a disk": 40,
+    "node": 40,
+    "direct client": 0,
+    "client": 0,
+}
 
 
 class Faults:
@@ -38,10 +50,10 @@ class Faults:
         self.counts, self._fleet, self._network = Counter(), fleet, network
         self._random, self._harmed, self._active = Random(SEED), set(), []
 
-    def run(self, until_s):
+    def run(self, until_faults):
         kinds = [self.kill_node, self.kill_router, self.kill_client, self.freeze_node, self.freeze_node]
         kinds += [
-            self.freeze_router,
+            self.freeze_router_or_gateway,
             self.freeze_client,
             self.partition,
             self.partition,
@@ -49,13 +61,14 @@ class Faults:
             self.delay,
         ]
         next_s, deck = time.monotonic(), cycle(self._random.sample(kinds, len(kinds)))
-        while (now_s := time.monotonic()) < until_s or self._active:
-            for fault in [each for each in self._active if each[0] < now_s or now_s > until_s]:
+        while self.counts.total() < until_faults or self._active:
+            now_s = time.monotonic()
+            for fault in [each for each in self._active if each[0] < now_s]:
                 self._active.remove(fault)
                 fault[1]()
-            if next_s < now_s < until_s and (mend := (kind := next(deck))()):
+            if next_s < now_s and self.counts.total() < until_faults and (mend := (kind := next(deck))()):
                 self.counts[kind.__name__] += 1
-                self._active.append((now_s + self._random.choice([0.2, 1, 2.5, 5, 9]), mend))
+                self._active.append((now_s + self._random.choice(FAULT_LENGTHS_S), mend))
                 next_s = now_s + self._random.uniform(0, 2 * FAULT_GAP_S)
             time.sleep(0.02)
 
@@ -71,8 +84,8 @@ class Faults:
     def freeze_node(self):
         return self._freeze(self._fleet.nodes)
 
-    def freeze_router(self):
-        return self._freeze(self._fleet.routers)
+    def freeze_router_or_gateway(self):
+        return self._freeze([*self._fleet.routers, self._fleet.gateway])
 
     def freeze_client(self):
         return self._freeze(self._fleet.engines)
@@ -87,8 +100,8 @@ class Faults:
         return self._impair(delay_s=self._random.choice([0.005, 0.05, 0.3]))
 
     def _impair(self, **how):
-        daemons, cut = self._random.sample(self._fleet.daemons, 6), self._random.randint(1, 3)
-        return self._network.impair(daemons[:cut], daemons[cut : self._random.randint(cut + 1, 6)], **how)
+        daemons, cut = self._random.sample(self._fleet.daemons, 7), self._random.randint(1, 3)
+        return self._network.impair(daemons[:cut], daemons[cut : self._random.randint(cut + 1, 7)], **how)
 
     def _kill(self, among):
         if victim := self._choose(among, self._fleet.survivors.values()):
@@ -127,7 +140,10 @@ class Probes:
         self._engines = {
             node: engine.register(stack.enter_context(Client(node.address)), 1) for node in fleet.nodes
         }
-        self.spec = self._engines[fleet.nodes[0]][0]._layout.specs[0]
+        self.client = stack.enter_context(Client(fleet.nodes[0].address))
+        self.specs = {
+            each: engine.register(self.client, 1, model=each)[0]._layout.specs[0] for each in engine.MODELS
+        }
 
     def check_every_link(self):
         for owner, reader in permutations(self._fleet.nodes, 2):
@@ -194,13 +210,19 @@ def check_at_rest(fleet, probes):
         *range(int((time.monotonic() - fleet.started_s) * engine.PROMPTS_PER_S) + 1),
         *fleet.extra_prompts,
     ]
-    prompts, deadline_s = list(map(engine.hashes_of, prompts)), time.monotonic() + 30
-    while differences := list(fleet.differences(probes.spec, prompts)):
+    prompts = [
+        (spec, engine.hashes_of(each, model)) for model, spec in probes.specs.items() for each in prompts
+    ]
+    eventually(
+        lambda: probes.client.clear(f"{MODEL}@1").status == "ok"
+    )  # The pages of the gateway's engines.
+    deadline_s = time.monotonic() + 30
+    while differences := list(fleet.differences(prompts)):
         assert time.monotonic() < deadline_s, f"the index has not converged: {differences}"
     eventually(lambda: not any(map(claimed, fleet.nodes)))
     for each in fleet.engines:
-        # A direct client keeps the mapping that its tensors are in.
-        assert pool_mappings(each.process) <= 2, "a client has kept the mappings of earlier sessions"
+        # A direct client keeps the mappings that its tensors are in.
+        assert pool_mappings(each.process) <= 3, "a client has kept the mappings of earlier sessions"
 
 
 def check_nothing_is_left(fleet):
@@ -210,26 +232,25 @@ def check_nothing_is_left(fleet):
     for node in fleet.nodes:
         for name in ("clients", "claimed_pages", "allocated_bytes"):
             eventually(lambda node=node, name=name: node.metric(f"kvrouterd_{name}") == 0)
-        assert (
-            node.metric("kvrouterd_pool_used_bytes")
-            == node.metric("kvrouterd_pool_pages") * engine.PAGE_BYTES
-        )
+        assert node.metric("kvrouterd_pool_used_bytes") == node.metric("kvrouterd_domain_bytes")
 
 
 @pytest.mark.chaos
-@pytest.mark.timeout(2 * SECONDS + 600)
+@pytest.mark.timeout(3 * FAULTS + 600)
 @isolated
 def test_chaos(tmp_path):
-    with Network(6) as network, Cluster() as cluster:
+    with Network(7) as network, Cluster() as cluster:
         fleet = Fleet(cluster, network, tmp_path)
         faults, memory, random = Faults(fleet, network), [], Random(SEED)
         try:
             with ExitStack() as stack:
                 probes = Probes(fleet, stack)
                 wait_for_engines(fleet, "working")
-                descriptors_before, end_s = count_descriptors(fleet, probes), time.monotonic() + SECONDS
-                while time.monotonic() < end_s:
-                    faults.run(min(end_s, time.monotonic() + ROUND_S))
+                wait_for_probes(fleet.gateway, 2)
+                descriptors_before, started_s = count_descriptors(fleet, probes), time.monotonic()
+                chats = Chats(fleet.gateway)
+                while faults.counts.total() < FAULTS:
+                    faults.run(min(FAULTS, faults.counts.total() + ROUND_FAULTS))
                     cluster.wait_ready()
                     probes.check_failover(random)
                     memory.append({name: private_mib(each.process) for name, each in fleet.survivors.items()})
@@ -237,15 +258,19 @@ def test_chaos(tmp_path):
                         f"{faults.counts.total()} faults;",
                         {name: round(mib) for name, mib in memory[-1].items()},
                     )
+                chats.stop()
+                seconds = time.monotonic() - started_s
                 for each in fleet.engines:
                     each.rest()
                 wait_for_engines(fleet, "resting")
                 descriptors_after = count_descriptors(fleet, probes)
+                while fleet.servers:
+                    fleet.servers.pop().close()
                 check_at_rest(fleet, probes)
             check_nothing_is_left(fleet)
             tiers = {
                 name: fleet.nodes[0].metric(f"kvrouterd_{name}_total")
-                for name in ("evicted_pages", "disk_read_bytes")
+                for name in ("evicted_pages", "disk_read_bytes", "moved_bytes")
             }
         finally:
             for number, daemon in enumerate(cluster.daemons):
@@ -268,9 +293,10 @@ def test_chaos(tmp_path):
         for name in fleet.survivors
     }
     figures = {
-        f"faults in {SECONDS:g} s": (faults.counts.total(), dict(faults.counts)),
+        f"faults in {seconds:.0f} s": (faults.counts.total(), dict(faults.counts)),
         "packets": packets,
         "calls": dict(sorted(calls.items())),
+        "requests through the gateway": dict(chats.outcomes),
         "one node": tiers,
         "latest call, in seconds past its deadline": latest,
         "slowest load with one of two owners frozen, in seconds": max(probes.failover_s),
@@ -284,6 +310,7 @@ def test_chaos(tmp_path):
 
     assert not [violation for each in fleet.engines for violation in each.news("violation")]
     assert not [path.name for path in tmp_path.glob("*.log") if "Traceback" in path.read_text()]
+    assert all(outcome.startswith("200") for outcome in chats.outcomes)
     assert latest[0] <= MAX_LATE_S
     assert max(probes.failover_s) < 2.5 and max(probes.slow_loads) <= 2
     assert max(growth_mib.values()) <= MAX_GROWTH_MIB
@@ -296,5 +323,7 @@ def test_chaos(tmp_path):
         and len(Path("/proc/sysvipc/shm").read_text().splitlines()) == 1
     )
     # That the run did what it is for.
-    assert faults.counts.total() >= SECONDS / 6 and all(packets.values()) and all(tiers.values())
-    assert calls["load ok"] > SECONDS and calls["direct bytes"] and calls["publish ok"]
+    assert all(packets.values()) and all(tiers.values())
+    assert calls["load ok"] > FAULTS and calls["direct bytes"] and calls["publish ok"]
+    assert all(calls[f"checked pages of {each.page_bytes} bytes"] for each in engine.MODELS)
+    assert chats.outcomes["200 by node"] and INSTRUCTION_SETS

@@ -41,9 +41,17 @@ class SimulatedEngine:
     """Serves on a thread of its own. A test may change its public attributes to inject faults."""
 
     def __init__(
-        self, model=MODEL, *, tokenize=byte_tokens, block_tokens=16, key="", ranks=1, cache_pages=10_000
+        self,
+        model=MODEL,
+        *,
+        tokenize=byte_tokens,
+        block_tokens=16,
+        key="",
+        ranks=1,
+        cache_pages=10_000,
+        address=None,
     ):
-        self.address, self.events = free_address(), f"tcp://{free_address()}"
+        self.address, self.events = address or free_address(), f"tcp://{free_address()}"
         self.url, self.model, self.key = f"http://{self.address}", model, key
         self.tokenize, self.block_tokens, self.cache_pages = tokenize, block_tokens, cache_pages
         # Each chat or completion but the probes: its body and headers.
