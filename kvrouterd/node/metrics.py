@@ -58,7 +58,10 @@ class NodeMetrics:
             ("local", "remote", "none"),
         )
         self.source_messages = self._counters(
-            "kvrouterd_source_messages", "UCX messages sent to peers.", "form", ("run", "span", "packed")
+            "kvrouterd_source_messages",
+            "Messages of pages sent to peers.",
+            "form",
+            ("run", "span", "gathered", "packed"),
         )
         self.hints = self._counters(
             "kvrouterd_hints",

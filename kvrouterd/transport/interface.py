@@ -1,7 +1,7 @@
 """What a link needs of a transport."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from google.protobuf.message import Message
 
@@ -10,6 +10,16 @@ from kvrouterd_client._protocol.wire import Bytes
 Buffer: TypeAlias = Bytes | memoryview
 # Called once the transport has finished with every buffer of a batch, with the first error, if any.
 Completion = Callable[[str | None], None]
+
+
+class Gathered(NamedTuple):
+    """One message that lies in several runs, for an endpoint that `gathers`."""
+
+    runs: Sequence[Bytes]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(run.nbytes for run in self.runs)
 
 
 class TransportError(Exception):
@@ -30,9 +40,15 @@ class Endpoint(Protocol):
     progressed_at_s: float
     # Whether it can send from a GPU's memory.
     sends_from_devices: bool
+    # Whether it can send a `Gathered` message.
+    gathers: bool
 
     def send(
-        self, buffers: Sequence[Buffer], first_tag: int, on_done: Completion, is_progress: bool = True
+        self,
+        buffers: Sequence[Buffer | Gathered],
+        first_tag: int,
+        on_done: Completion,
+        is_progress: bool = True,
     ) -> None: ...
 
     def receive(

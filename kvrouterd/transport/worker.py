@@ -6,12 +6,12 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from xxhash import xxh3_64_digest
 
 from kvrouterd.transport import native
-from kvrouterd.transport.interface import Buffer, Completion, TransportError
+from kvrouterd.transport.interface import Buffer, Completion, Gathered, TransportError
 from kvrouterd.transport.pace import Pace
 from kvrouterd.transport.registered import MessageError, RegisteredMemory, Request
 from kvrouterd.transport.sockets import cut_sockets
@@ -213,6 +213,7 @@ class Worker:
 
 class Endpoint:
     sends_from_devices = True
+    gathers = False
 
     def __init__(self, worker: Worker, endpoint: Any) -> None:
         self._worker, self._endpoint = worker, endpoint
@@ -224,9 +225,14 @@ class Endpoint:
         self._unsent: deque[_Batch] = deque()
 
     def send(
-        self, buffers: Sequence[Buffer], first_tag: int, on_done: Completion, is_progress: bool = True
+        self,
+        buffers: Sequence[Buffer | Gathered],
+        first_tag: int,
+        on_done: Completion,
+        is_progress: bool = True,
     ) -> None:
-        self._unsent.append(batch := _Batch(self, buffers, first_tag, on_done, True, is_progress))
+        whole = cast(Sequence[Buffer], buffers)  # It does not gather.
+        self._unsent.append(batch := _Batch(self, whole, first_tag, on_done, True, is_progress))
         self._send_more()
         self._worker.track(batch)
 

@@ -43,6 +43,20 @@ def test_large_pages_move_small_ones_aside_which_stay_intact_across_a_kill(clust
     assert node.metric("kvrouterd_checksum_failures_total") == 0
 
 
+def test_over_tcp_a_prefix_in_a_few_runs_is_sent_without_packing(cluster, connect):
+    router = cluster.router()
+    a, b = (cluster.node(POOL_BYTES, router, "--transport=tcp", "--tcp-port=0") for _ in "ab")
+    cluster.wait_ready()
+    writer, reader, hashes = Engine(connect(a), 24), Engine(connect(b), 24), new_hashes(24)
+    for pages in (5, 11, 17, 24):
+        assert summary(writer.store(hashes[:pages])) == (pages, "ok") and writer.publish(1)
+    reader.wait_for(hashes)
+    assert summary(reader.load(hashes)) == (24, "ok") and reader.has_pages_of(writer, 24)
+    assert {labels["form"] for labels, count in a.samples("kvrouterd_source_messages_total") if count} == {
+        "gathered"
+    }
+
+
 def test_pages_that_make_room_for_large_ones_reach_the_disk(cluster, connect, tmp_path):
     node = cluster.node(POOL_BYTES, None, f"--disk-pool={tmp_path}=256MiB")
     node.wait_ready()

@@ -167,7 +167,7 @@ class _LinkToReader:
         if shelf and needs_staging(memory, shelf, rows, pull, self._endpoint.sends_from_devices):
             self._in_background(self._stage_and_send(shelf, rows, pull, started_s))
         else:
-            reply = Reply(memory, self._buffers, self._metrics, shelf, rows, pull)
+            reply = Reply(memory, self._buffers, self._metrics, shelf, rows, pull, self._endpoint.gathers)
             if reply.packed_bytes > _INLINE_PACKING_BYTES:
                 self._in_background(self._pack_and_send(reply, pull, started_s))
             else:

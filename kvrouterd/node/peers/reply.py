@@ -8,10 +8,13 @@ from kvrouterd.node.memory import Shelf
 from kvrouterd.node.memory.memory import Memory
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.peers.packing import Buffers
+from kvrouterd.transport.interface import Gathered
 from kvrouterd_client._protocol.generated import peer_pb2
 from kvrouterd_client._protocol.rows import pack_rows
 from kvrouterd_client._protocol.wire import POOL_SHIFT, Bytes, Integers, pack, runs
 
+# From this mean length, a system call for each run costs less than packing them.
+_GATHERED_RUN_BYTES = 192 << 10
 _NOTHING = np.zeros(0, np.uint8)
 
 
@@ -44,11 +47,13 @@ class Reply:
         shelf: Shelf | None,
         rows: Integers,
         pull: peer_pb2.Pull,
+        may_gather: bool = False,
     ) -> None:
+        self._may_gather = may_gather
         self._memory = memory
         self._buffers = buffers
         self._forms = metrics.source_messages
-        self.messages: list[Bytes] = [_NOTHING] * len(pull.message_pages)
+        self.messages: list[Bytes | Gathered] = [_NOTHING] * len(pull.message_pages)
         self.answer = peer_pb2.Pulled()
         self.page_bytes = shelf.page_bytes if shelf else 0
         self._claimed = [rows]
@@ -111,7 +116,7 @@ class Reply:
         """Returns the place of each page that the message carries. Without a buffer, it may carry fewer."""
         memory = self._memory
         size_bytes = len(offsets) * shelf.page_bytes
-        if len(runs(offsets, shelf.page_bytes)) == 1:
+        if len(page_runs := runs(offsets, shelf.page_bytes)) == 1:
             self._forms["run"] += 1
             self.messages[index] = memory.pools.message(offsets.item(0), size_bytes)
             return range(len(offsets))
@@ -126,11 +131,20 @@ class Reply:
                 self._forms["span"] += 1
                 self.messages[index] = memory.pools.message(first_offset, span_pages * shelf.page_bytes)
                 return list(places.tolist())
+        if self._may_gather and size_bytes >= len(page_runs) * _GATHERED_RUN_BYTES:
+            self._forms["gathered"] += 1
+            self.messages[index] = Gathered(
+                [
+                    memory.pools.message(offsets.item(start), (stop - start) * shelf.page_bytes)
+                    for start, stop in page_runs
+                ]
+            )
+            return range(len(offsets))
         if not self._buffers.can_pack(self.packed_bytes + size_bytes, is_first_message=not self._scattered):
             if index:
                 return None
             # The leading run needs no buffer, so every pull brings its reader a page.
-            _, run_pages = next(iter(runs(offsets, shelf.page_bytes)))
+            _, run_pages = next(iter(page_runs))
             return self._add_message(index, shelf, offsets[:run_pages], room_pages)
         self._forms["packed"] += 1
         self._scattered[index] = offsets

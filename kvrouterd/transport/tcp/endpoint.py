@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import ClassVar
 
-from kvrouterd.transport.interface import Buffer, Completion, TransportError
+from kvrouterd.transport.interface import Buffer, Completion, Gathered, TransportError
 from kvrouterd.transport.tcp import frames
 from kvrouterd.transport.tcp.bounce import through_host
 from kvrouterd.transport.tcp.frames import FileRun, PoolFile, Segment
@@ -50,6 +50,7 @@ class TcpEndpoint:
     """
 
     sends_from_devices = False
+    gathers = True
     # The endpoints that wait for their sockets to take more.
     _writers: ClassVar[set["TcpEndpoint"]] = set()
 
@@ -77,7 +78,11 @@ class TcpEndpoint:
         self._loop.add_reader(self._descriptor, self._on_readable)
 
     def send(
-        self, buffers: Sequence[Buffer], first_tag: int, on_done: Completion, is_progress: bool = True
+        self,
+        buffers: Sequence[Buffer | Gathered],
+        first_tag: int,
+        on_done: Completion,
+        is_progress: bool = True,
     ) -> None:
         if self._failure:
             self._complete_soon(on_done, self._failure)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvrouterd.transport.interface import Buffer
+from kvrouterd.transport.interface import Buffer, Gathered
 from kvrouterd_client._protocol.wire import Bytes
 
 # The number of messages, and whether the sender wants an acknowledgement.
@@ -41,9 +41,10 @@ class FileRun:
 Segment = memoryview | FileRun
 
 
-def frame(buffers: Sequence[Buffer], pool: PoolFile | None) -> tuple[list[Segment], bool]:
+def frame(messages: Sequence[Buffer | Gathered], pool: PoolFile | None) -> tuple[list[Segment], bool]:
     """Returns what to write, and whether the kernel will go on referring to the pool afterwards."""
-    sizes = [buffer.nbytes for buffer in buffers]
+    sizes = [message.nbytes for message in messages]
+    buffers = [run for each in messages for run in (each.runs if isinstance(each, Gathered) else (each,))]
     if sum(sizes) <= _MAX_JOINED_FRAME_BYTES:
         return [memoryview(b"".join([_header(sizes, False), *buffers]))], False  # type: ignore[list-item]
     is_lent = False
