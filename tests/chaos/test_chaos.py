@@ -269,7 +269,7 @@ def test_chaos(tmp_path):
                 check_at_rest(fleet, probes)
             check_nothing_is_left(fleet)
             tiers = {
-                name: fleet.nodes[0].metric(f"kvrouterd_{name}_total")
+                name: sum(node.metric(f"kvrouterd_{name}_total") for node in fleet.nodes)
                 for name in ("evicted_pages", "disk_read_bytes", "moved_bytes")
             }
         finally:
@@ -297,7 +297,7 @@ def test_chaos(tmp_path):
         "packets": packets,
         "calls": dict(sorted(calls.items())),
         "requests through the gateway": dict(chats.outcomes),
-        "one node": tiers,
+        "the nodes, since their last starts": tiers,
         "latest call, in seconds past its deadline": latest,
         "slowest load with one of two owners frozen, in seconds": max(probes.failover_s),
         "of 8 such loads, those that waited": probes.slow_loads,
