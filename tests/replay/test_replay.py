@@ -57,6 +57,24 @@ def test_with_room_for_everything_only_first_uses_miss(replay):
     )
 
 
+def test_a_disk_gives_the_hits_of_as_much_more_memory(replay):
+    memory = json.loads(replay("--json", pages="5000").stdout)
+    disk = json.loads(replay("--json", "--disk-pages-per-node", "5000", pages="100").stdout)
+    assert disk["hit_rate"] == memory["hit_rate"]
+    assert disk["pages_from_disk"] > memory["pages_from_disk"] == 0
+
+
+def test_an_object_store_keeps_only_pages_that_were_reused(replay):
+    none, store, everything = (
+        json.loads(replay("--json", "--object-store-pages", stored, pages=pages).stdout)
+        for stored, pages in (("0", "100"), ("5000", "100"), ("0", "5000"))
+    )
+    assert none["hit_rate"] < store["hit_rate"] < everything["hit_rate"]
+    hits = store["local_pages"] + store["transferred_pages"] + store["pages_from_object_store"]
+    assert store["pages_from_object_store"] and hits / store["pages"] == store["hit_rate"]
+    assert "object" in replay("--object-store-pages", "5000", "--disk-pages-per-node", "9").stdout
+
+
 def test_cache_aware_routing_moves_less_and_stays_balanced(replay):
     plain, aware = (
         json.loads(replay("--json", "--routing", name, pages="300").stdout)
