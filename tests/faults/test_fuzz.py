@@ -175,6 +175,9 @@ def test_any_request_is_answered_or_refused(stocked, name):
                 # Under node C's address, so that nothing is sent elsewhere. C then reports afresh.
                 requests.insert(0, hello(1, stocked.c.listen))
             answered += bool(call(channel, name, requests))
+        if name.startswith("ControlService/Set"):
+            # A setting lasts, and the other tests share the node. An empty request restores the default.
+            assert call(channel, name, [GetMessageClass(method.input_type)()])
     assert answered, "the fuzzer never got past the first checks"
 
 
