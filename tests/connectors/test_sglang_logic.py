@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -153,18 +154,25 @@ def watched():
     """The methods that `Weights` wraps, with nothing behind them. The engine's tests run SGLang's own."""
 
     class Engine:
-        def _observe_weight_load(self, source): ...
         def record_weight_version_change(self, new_version): ...
+
+        def _observe_weight_load(self, source):
+            return nullcontext()
+
+        def flush_cache_after_weight_update(self, is_idle):
+            self.revision_at_flush = weights.revision
+            return is_idle, ""
 
         def begin_weight_update(self, success):
             return SimpleNamespace(success=success)
 
         end_weight_update = begin_weight_update
 
-        def update(self, version, fails=False):
-            self._observe_weight_load("tensor")
-            if not fails:
-                self.record_weight_version_change(new_version=version)
+        def update(self, version, fails=False, is_idle=True):
+            with self._observe_weight_load("tensor"):
+                if not fails:
+                    self.record_weight_version_change(new_version=version)
+                    self.flush_cache_after_weight_update(is_idle)
 
     weights = Weights("default")
     weights.watch(Engine, Engine)
@@ -192,3 +200,14 @@ def test_an_update_in_several_calls_takes_its_version_at_the_end(watched, last_c
     assert weights.revision.startswith("random-")
     engine.end_weight_update(True)
     assert (weights.revision == "run/1") != last_call_fails
+
+
+@pytest.mark.parametrize("in_session", [False, True])
+def test_a_version_names_nothing_until_the_old_kv_is_flushed(watched, in_session):
+    engine, weights = watched
+    for is_idle in (False, True):
+        engine.begin_weight_update(in_session)
+        engine.update("run/1", is_idle=is_idle)
+        engine.end_weight_update(in_session)
+        assert engine.revision_at_flush.startswith("random-")
+        assert (weights.revision == "run/1") == is_idle

@@ -94,6 +94,21 @@ def test_new_weights_are_reported_by_an_idle_engine(engine):
     eventually(lambda: found(node, prompt) == (3, 3))
 
 
+def test_an_update_whose_flush_is_refused_shares_no_pages(engine):
+    node, server = engine.node, engine.server
+    before = report_of(node).model
+    with ThreadPoolExecutor(1) as threads:
+        answer = threads.submit(server.generate, new_prompt(20), {"max_new_tokens": 400})
+        eventually(lambda: engines_of(node).connectors[0].busy_requests, 60)
+        server.call("/pause_generation", {"mode": "in_place"})
+        update = {"model_path": engine.model, "weight_version": "run/unflushed"}
+        succeeded = server.succeeds("/update_weights_from_disk", update)
+        server.call("/continue_generation", {})
+    assert answer.result() and not succeeded
+    eventually(lambda: report_of(node).model != before)
+    assert "@random-" in report_of(node).model
+
+
 def test_an_update_from_tensors_never_gets_the_old_kv(engine):
     node, server, prompt = engine.node, engine.server, new_prompt(51)
 
