@@ -1,7 +1,7 @@
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, Lfm2Config, LlamaConfig
 
 from kvrouterd.serving.recipes import check_recipe, prompt_hashes
 from kvrouterd_client import Client, RouterClient
@@ -84,6 +84,17 @@ def test_weights_that_change_in_place_never_get_the_old_kv(connect, fleet, revis
     assert [reused_tokens(cache, model, prompt) for _ in "ab"] == [0, 32]
 
 
+def test_a_fused_optimizers_step_never_gets_the_old_kv(connect, fleet):
+    client, model, prompt = connect(fleet.a), tiny_model(seed=4), torch.arange(33)[None]
+    cache, frozen = FleetCache(client, model), tiny_model(seed=5)
+    frozen_cache = FleetCache(client, frozen, revision="frozen")
+    assert reused_tokens(cache, model, prompt) == reused_tokens(frozen_cache, frozen, prompt) == 0
+    model(prompt, labels=prompt).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+    assert [reused_tokens(cache, model, prompt) for _ in "ab"] == [0, 32]
+    assert reused_tokens(frozen_cache, frozen, prompt) == 32
+
+
 @pytest.mark.parametrize("revision", [None, "1"])
 def test_peft_adapters_never_get_each_others_kv(connect, fleet, revision):
     client, prompt = connect(fleet.a), torch.arange(33)[None]
@@ -119,6 +130,14 @@ def test_without_a_salt_a_prefix_ends_before_the_first_image(connect, fleet):
     cache = FleetCache(connect(fleet.a), model)
     assert [reused_tokens(cache, model, prompt) for _ in "ab"] == [0, 16]
     assert [reused_tokens(cache, model, prompt, salt=b"an image's digest") for _ in "ab"] == [0, 48]
+
+
+def test_a_model_with_state_space_layers_is_refused(connect, fleet):
+    sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
+    config = Lfm2Config(layer_types=["full_attention", "conv"], **sizes, **heads)
+    with pytest.raises(ValueError, match="layer 1 keeps a"):
+        FleetCache(connect(fleet.a), AutoModelForCausalLM.from_config(config))
 
 
 def test_without_a_node_the_engine_runs_cold(tmp_path):

@@ -1,5 +1,6 @@
 """Names a transformers model by all that shapes its KV: weights, adapters and settings."""
 
+import functools
 import json
 import secrets
 from collections.abc import Mapping
@@ -7,6 +8,8 @@ from typing import Any
 
 import torch
 import xxhash
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 # Settings that differ between copies of one model, and do not change its KV.
 _INCIDENTAL_SETTINGS = {"_name_or_path", "_commit_hash", "transformers_version", "use_cache"}
@@ -50,11 +53,28 @@ class ModelName:
 
 def _stamp(tensors: Mapping[str, torch.Tensor]) -> list[object]:
     """Cheap to take, and differs once a tensor has been replaced or written in place."""
+    steps = _optimizer_steps()
     return [
         # Offloaded tensors are replaced at every forward, and inference tensors count no writes.
-        name if tensor.is_meta else (name, tensor.data_ptr(), tensor.is_inference() or tensor._version)
+        name
+        if tensor.is_meta
+        else (name, tensor.data_ptr(), tensor.is_inference() or tensor._version, steps.get(tensor))
         for name, tensor in tensors.items()
     ]
+
+
+@functools.cache
+def _optimizer_steps() -> Any:
+    """By parameter, the steps taken from now on. A fused optimizer's writes leave `_version` as it was."""
+    steps = WeakIdKeyDictionary()
+
+    def count(optimizer: Any, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                steps[parameter] = steps.get(parameter, 0) + 1
+
+    register_optimizer_step_post_hook(count)
+    return steps
 
 
 def _adapter_layers(model: Any) -> dict[str, Any]:

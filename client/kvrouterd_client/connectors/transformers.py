@@ -28,7 +28,8 @@ class FleetCache:
 
     Pages are shared between models with equal settings, weights and active adapters. The weights are read
     here to fingerprint them, and again after they change; pass `revision` to skip the first reading.
-    Make a new FleetCache after changing the settings, or writing weights through `.data`.
+    Make a new FleetCache after changing the settings, or after writing weights through `.data` or into
+    tensors that were made in inference mode.
     """
 
     def __init__(
