@@ -15,6 +15,7 @@ from kvrouterd_client import Client, HashRecipe, page_hashes
 from kvrouterd_client.connectors._core import Statistics
 from kvrouterd_client.connectors._core_keys import to_router
 from kvrouterd_client.connectors._core_namespace import Namespace
+from kvrouterd_client.connectors.vllm import _hisparse
 from kvrouterd_client.connectors.vllm._messages import GroupShape, Report
 from kvrouterd_client.connectors.vllm._options import Options, Registrations
 from kvrouterd_client.connectors.vllm._paging import Paging
@@ -340,6 +341,21 @@ def test_a_prompt_that_another_connector_shortens_after_the_lookup(fleet, start)
     assert engine.admit(request) == 8
     engine.await_load(request)
     assert engine.has_kv(request, 0, 8)
+
+
+@pytest.mark.parametrize(
+    ("version", "stages", "roles", "message"),
+    [
+        ("0.33.0", 1, ["sparse", "indexer"], "needs vLLM 0.35"),
+        ("0.35.0", 2, ["sparse", "indexer"], "--pipeline-parallel-size 1"),
+        ("0.35.0", 1, ["sparse", "indexer", None], "only sparse attention"),
+    ],
+)
+def test_what_hisparse_cannot_hand_over_is_refused(version, stages, roles, message):
+    config = SimpleNamespace(parallel_config=SimpleNamespace(pipeline_parallel_size=stages))
+    group = SimpleNamespace(kv_cache_specs={role: SimpleNamespace(cache_role=role) for role in roles})
+    with pytest.raises(ValueError, match=message):
+        _hisparse.check(config, SimpleNamespace(transfer_groups=[group]), version)
 
 
 def test_an_unwanted_handoff_is_withdrawn(fleet, start):

@@ -127,7 +127,7 @@ def check_draft_host_pool():
     reader.close()
 
 
-def linker(options, pool=None):
+def linker(options, pool=None, **settings):
     sizes = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "kv_cache_dim": 48, "index_head_dim": 128}
     pool = pool or DSATokenToKVPool(dtype=torch.bfloat16, **sizes, **COMMON)
     params = SimpleNamespace(
@@ -140,6 +140,7 @@ def linker(options, pool=None):
         mtp_draft_device_pools=(),
         sidecar_draft_device_pools=(),
     )
+    vars(params).update(settings)
     config = {
         "linker": "KvrouterdLinker",
         "linker_module_path": "kvrouterd_client.connectors.sglang.linker",
@@ -150,6 +151,21 @@ def linker(options, pool=None):
     )
     pool.register_layer_transfer_counter(made.layer_done_counter)
     return made, pool
+
+
+def check_linker_refusals():
+    pool = MHATokenToKVPool(dtype=torch.float32, head_num=2, head_dim=16, **COMMON)
+    for flag, settings in (
+        ("--pp-size", {"pp_size": 2}),
+        ("--attn-cp-size", {"attn_cp_size": 2}),
+        ("--speculative-algorithm", {"mtp_draft_device_pools": (pool,)}),
+    ):
+        try:
+            linker(OPTIONS[0], pool, **settings)
+        except ValueError as error:
+            assert "kvrouterd" in str(error) and flag in str(error), error
+        else:
+            raise AssertionError(f"{flag} was accepted")
 
 
 def check_fp8_linker():
@@ -226,5 +242,6 @@ with get_context().override_server_args(device="cpu", hicache_ratio=2.0):
         check_host_pools(True, layout)
     check_host_pools(False, "page_first", torch.float8_e4m3fn)
     check_draft_host_pool()
+    check_linker_refusals()
     check_fp8_linker()
     check_sparse_linker()
