@@ -24,10 +24,11 @@ async def running_router(settings: RouterSettings) -> AsyncIterator[None]:
         directory: Directory
         if settings.index_url != "memory":
             from kvrouterd.router.redis_directory import redis_directory
+            from kvrouterd.router.redis_server import Server
 
-            directory = await stack.enter_async_context(
-                redis_directory(settings.index_url, settings.node_expiry_s)
-            )
+            server = Server(settings.index_url, settings.index_password_file, settings.sentinel_password_file)
+            stack.push_async_callback(server.close)
+            directory = await stack.enter_async_context(redis_directory(server, settings.node_expiry_s))
         else:
             directory = MemoryDirectory()
         registry, queries = new_registry("router"), Queries(directory, settings.weights)

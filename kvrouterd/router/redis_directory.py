@@ -1,91 +1,34 @@
 """The index in Valkey or Redis, so that routers keep nothing of their own.
 
-Pages are spread over partitions, each a hash tag, and within one over small hashes, which the server stores
-compactly: `kvrouterd:1:{PARTITION}:<2 bytes of the key>` maps a router key to its holders' 8-byte ids. One
-more hash has a record for each node. A holder counts only while a record names it, and a sweep removes the
-rest. The 1 is the format's version. Everything here can be rebuilt from the nodes.
+One hash has a record for each node, and `redis_pages` keeps the pages. A holder counts only while a record
+names it, and a sweep removes the rest. Everything here can be rebuilt from the nodes.
 """
 
 import asyncio
 import contextlib
 import json
-import logging
 import secrets
-import struct
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
-from itertools import accumulate, groupby, islice
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from typing import Any
 
-import numpy as np
-from redis.asyncio import Redis, RedisCluster
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import RedisClusterException, RedisError
-
-from kvrouterd.errors import StartupError
 from kvrouterd.router.directory import DirectoryUnavailableError, note_report
-from kvrouterd.router.matches import Matches, pack_rows
+from kvrouterd.router.matches import Matches
+from kvrouterd.router.redis_pages import PREFIX, PageWriter, match_pages, sweep_pages
+from kvrouterd.router.redis_server import Call, Server
+from kvrouterd.router.redis_upgrade import remove_format_1
 from kvrouterd.router.roster import Member, Roster, StaleInventoryError
 from kvrouterd.serving.daemon import spawn
 from kvrouterd_client._protocol.generated import router_pb2
 from kvrouterd_client._protocol.identity import Shard, digest
-from kvrouterd_client._protocol.wire import Digests, pack, unpack_digests, unpack_integers
+from kvrouterd_client._protocol.wire import Digests, unpack_digests
 
-log = logging.getLogger(__name__)
-
-_PARTITIONS = 16
-_PREFIX = "kvrouterd:1:"
-_NODES = _PREFIX + "{nodes}"
-_SLICE_KEYS = 4096
-_TIMEOUT_S = 0.8
+_NODES = PREFIX + b"{nodes}"
+_LAST_HOLDER = _NODES + b":last"
 _ROSTER_AGE_S = 0.02
 _SWEEP_DELAY_S = 1.0
 
-# ARGV: a new epoch, then (holder, "+" or "-", keys) any number of times. Returns the partition's epoch, which
-# changes if its data was lost.
-_CHANGE = """
-for at = 2, #ARGV, 3 do
-  local holder, keys = ARGV[at], ARGV[at + 2]
-  for i = 1, #keys, 8 do
-    local hash, key = KEYS[1] .. ':' .. keys:sub(i + 1, i + 2), keys:sub(i, i + 7)
-    local old, kept = redis.call('HGET', hash, key) or '', {}
-    for j = 1, #old, 8 do
-      if old:sub(j, j + 7) ~= holder then kept[#kept + 1] = old:sub(j, j + 7) end
-    end
-    if ARGV[at + 1] == '+' then kept[#kept + 1] = holder end
-    if #kept > 0 then redis.call('HSET', hash, key, table.concat(kept)) else redis.call('HDEL', hash, key) end
-  end
-end
-redis.call('SET', KEYS[1], ARGV[1], 'NX')
-return redis.call('GET', KEYS[1])
-"""
-_MATCH = """
-local found = {}
-for i = 1, #ARGV[1], 8 do
-  local key = ARGV[1]:sub(i, i + 7)
-  found[#found + 1] = redis.call('HGET', KEYS[1] .. ':' .. key:sub(2, 3), key) or ''
-end
-return found
-"""
-# ARGV: the live holders, the newest id that the list covers, then the hashes to clean.
-_SWEEP = """
-local live, newest = {}, tonumber(ARGV[2])
-for i = 1, #ARGV[1], 8 do live[ARGV[1]:sub(i, i + 7)] = true end
-for at = 3, #ARGV do
-  local entries = redis.call('HGETALL', ARGV[at])
-  for i = 1, #entries, 2 do
-    local old, kept = entries[i + 1], {}
-    for j = 1, #old, 8 do
-      local holder = old:sub(j, j + 7)
-      if live[holder] or struct.unpack('<I8', holder) > newest then kept[#kept + 1] = holder end
-    end
-    if #kept == 0 then redis.call('HDEL', ARGV[at], entries[i])
-    elseif 8 * #kept < #old then redis.call('HSET', ARGV[at], entries[i], table.concat(kept)) end
-  end
-end
-"""
 # A record is its stream's 16-byte token, its expiry in microseconds of the server's clock, then JSON.
 # ARGV: the action, the address, the token, microseconds to live, JSON. Returns the time, or 0 if replaced.
 _RECORD = """
@@ -109,34 +52,34 @@ return answer
 # A holder's id is the server's time in microseconds, made unique, so even a flush never repeats one.
 _NEW_HOLDER = """
 local clock = redis.call('TIME')
-local id = math.max(clock[1] * 1000000 + clock[2], (redis.call('GET', KEYS[1] .. ':last') or 0) + 1)
-redis.call('SET', KEYS[1] .. ':last', string.format('%.0f', id))
+local id = math.max(clock[1] * 1000000 + clock[2], (redis.call('GET', KEYS[1]) or 0) + 1)
+redis.call('SET', KEYS[1], string.format('%.0f', id))
 return id
 """
 
-_Call = tuple[str, str, Sequence[Any]]  # A script, its key and its arguments.
-
 
 class RedisDirectory:
-    def __init__(self, url: str, node_expiry_s: float) -> None:
-        self.index_id = digest(url)
-        self._url, self._expiry_us = url, int(1e6 * node_expiry_s)
-        self._client: Any = None
-        # The streams that this router serves: each one's token, and the epochs that its pages are in.
+    def __init__(self, server: Server, node_expiry_s: float) -> None:
+        # Nodes see this, so it has no credential. Another format is another index, which nodes feed too.
+        url = server.url
+        self.index_id = digest([PREFIX.decode(), sorted(set(url.addresses)), url.service, url.database])
+        self._server = server
+        self._expiry_us = int(1e6 * node_expiry_s)
+        # The streams that this router serves.
         self._own = Roster()
-        self._streams: dict[Member, tuple[bytes, dict[int, bytes]]] = {}
+        self._streams: dict[Member, PageWriter] = {}
         # A node's record from before it changed routers. That still answers until the new snapshot is in.
         self._inherited: dict[Member, dict[str, Any]] = {}
         self._roster, self._roster_good_until_s = Roster(), 0.0
-        self._reading, self._connecting = asyncio.Lock(), asyncio.Lock()
+        self._reading = asyncio.Lock()
         self.sweep_due = asyncio.Event()
 
     async def join(self, member: Member) -> None:
         if earlier := self._own.members.get(member.address):
             self._own.remove(earlier)
         self._own.members[member.address] = member
-        self._streams[member] = secrets.token_bytes(16), {}
-        if stored := await self._client_call("HGET", _NODES, member.address):
+        self._streams[member] = PageWriter(self._server, secrets.token_bytes(16))
+        if stored := await self._server.command("HGET", _NODES, member.address):
             record = json.loads(stored[24:])
             if router_pb2.Node.FromString(bytes.fromhex(record["node"])) == member.node:
                 self._inherited[member] = record
@@ -147,26 +90,16 @@ class RedisDirectory:
         note_report(self._own, member, report)
         for change in report.changes:
             if (kind := member.kind_of(change)) not in member.holders:
-                (holder,) = await self._run([(_NEW_HOLDER, _NODES, [])])
+                (holder,) = await self._server.run([Call(_NEW_HOLDER, [_LAST_HOLDER], [])])
                 if member in self._own:
                     self._own.add_holder(member, kind, holder)
         await self._write_record("renew", member)
-        pending: list[list[bytes]] = [[] for _ in range(_PARTITIONS)]
-        pending_keys = 0
+        writer = self._streams[member]
         for change in report.changes:
-            holder = struct.pack("<Q", member.holders[member.kind_of(change)])
-            keys, sign = (
-                unpack_digests(change.added or change.removed),
-                b"+" if change.HasField("added") else b"-",
-            )
-            for start in range(0, len(keys), _SLICE_KEYS):
-                for partition, _, packed in _partitioned(keys[start : start + _SLICE_KEYS]):
-                    pending[partition] += [holder, sign, packed]
-                if (pending_keys := pending_keys + len(keys)) >= _SLICE_KEYS:
-                    await self._write_pages(member, pending)
-                    pending, pending_keys = [[] for _ in range(_PARTITIONS)], 0
-        # Also with no changes: this is how a heartbeat notices that a server was flushed.
-        await self._write_pages(member, pending)
+            keys = unpack_digests(change.added or change.removed)
+            await writer.change(member.holders[member.kind_of(change)], keys, change.HasField("added"))
+        # Also with no changes: this is how a heartbeat notices that the server has lost writes.
+        await writer.flush()
         if not report.more_snapshot and member in self._inherited:
             del self._inherited[member]
             await self._write_record("renew", member)
@@ -192,16 +125,7 @@ class RedisDirectory:
         return self._roster
 
     async def match(self, keys: Digests, lengths: Iterable[int]) -> list[Matches]:
-        parts = list(_partitioned(keys))
-        answers = await self._run(
-            [(_MATCH, _partition_key(partition), [packed]) for partition, _, packed in parts]
-        )
-        by_page = [b""] * len(keys)
-        for (_, positions, _), answer in zip(parts, answers, strict=True):
-            for position, holders in zip(positions, answer, strict=True):
-                by_page[position] = holders
-        pages = iter(by_page)
-        return [_matches(islice(pages, length)) for length in lengths]
+        return await match_pages(self._server, keys, lengths)
 
     async def sweep_when_due(self) -> None:
         while True:
@@ -213,38 +137,10 @@ class RedisDirectory:
             except DirectoryUnavailableError:
                 self.sweep_due.set()
 
-    async def close(self) -> None:
-        client, self._client = self._client, None
-        if client:
-            await client.aclose()
-
     async def _sweep(self) -> None:
         now_us, roster = await self._read_roster()
         # A holder that is younger may not be in its node's record yet.
-        newest = now_us - int(1e6 * _SWEEP_DELAY_S)
-        live, hashes = pack(np.array(list(roster.holders), np.uint64)), list[bytes]()
-
-        async def clean() -> None:
-            by_partition = groupby(sorted(hashes), key=lambda name: name[:-3])
-            await self._run([(_SWEEP, key, [live, newest, *names]) for key, names in by_partition])
-            hashes.clear()
-
-        with _translated_errors():
-            async for name in (await self._connected()).scan_iter(match=_PREFIX + "{[0-9]*}:??", count=1024):
-                hashes.append(name)
-                if len(hashes) >= 1024:
-                    await clean()
-        await clean()
-
-    async def _write_pages(self, member: Member, changes: list[list[bytes]]) -> None:
-        calls = [
-            (_CHANGE, _partition_key(number), [secrets.token_bytes(8), *each])
-            for number, each in enumerate(changes)
-        ]
-        known = self._streams[member][1]
-        for partition, epoch in enumerate(await self._run(calls)):
-            if known.setdefault(partition, epoch) != epoch:
-                raise StaleInventoryError("the index's server has lost data")
+        await sweep_pages(self._server, list(roster.holders), now_us - int(1e6 * _SWEEP_DELAY_S))
 
     async def _write_record(self, action: str, member: Member) -> None:
         record: dict[str, Any] = {
@@ -257,20 +153,21 @@ class RedisDirectory:
         if inherited := self._inherited.get(member):
             for field in ("holders", "namespaces"):
                 record[field] = inherited[field] + record[field]
-        arguments = [action, member.address, self._streams[member][0], self._expiry_us, json.dumps(record)]
-        written = (await self._run([(_RECORD, _NODES, arguments)]))[0]
+        arguments = [action, member.address, self._streams[member].token, self._expiry_us, json.dumps(record)]
+        written = (await self._server.run([Call(_RECORD, [_NODES], arguments)]))[0]
         if action != "renew" or len(self._roster.members) < 64:
             self._roster_good_until_s = 0.0
         if not written or (action != "leave" and member not in self._own):
             raise StaleInventoryError("the node's record was lost or replaced")
 
     async def _read_roster(self) -> tuple[int, Roster]:
-        ((now_us, expired, *records),), roster = await self._run([(_RECORDS, _NODES, [])]), Roster()
+        ((now_us, expired, *records),) = await self._server.run([Call(_RECORDS, [_NODES], [])])
+        roster = Roster()
         if expired:
             self.sweep_due.set()
         for record in map(json.loads, records):
             member = Member(router_pb2.Node.FromString(bytes.fromhex(record["node"])), record["load"])
-            member.engines_are_down = record.get("engines_are_down", False)  # Older routers write none.
+            member.engines_are_down = record["engines_are_down"]
             roster.members[member.address] = member
             for holder, shard, tier in record["holders"]:
                 roster.add_holder(member, (Shard(*shard), tier), holder)
@@ -278,79 +175,13 @@ class RedisDirectory:
                 roster.add_namespace(member, identity)
         return now_us, roster
 
-    async def _run(self, calls: Sequence[_Call]) -> list[Any]:
-        with _translated_errors():
-            pipeline = (await self._connected()).pipeline(transaction=False)
-            for script, key, arguments in calls:
-                pipeline.execute_command("EVAL", script, 1, key, *arguments)
-            return list(await pipeline.execute())
-
-    async def _client_call(self, *command: Any) -> Any:
-        with _translated_errors():
-            return await (await self._connected()).execute_command(*command)
-
-    async def _connected(self) -> Any:
-        async with self._connecting:
-            if self._client is None:
-                client: Any = Redis.from_url(self._url, **_client_options())
-                try:
-                    if (await client.info("cluster")).get("cluster_enabled"):
-                        self._client = RedisCluster.from_url(self._url, **_client_options())
-                    else:
-                        self._client = Redis.from_url(self._url, **_client_options())
-                finally:
-                    await client.aclose()
-            return self._client
-
 
 @asynccontextmanager
-async def redis_directory(url: str, node_expiry_s: float) -> AsyncIterator[RedisDirectory]:
-    try:
-        Redis.from_url(url)
-    except ValueError as error:
-        raise StartupError(f"--index is not a usable URL: {error}") from None
-    directory = RedisDirectory(url, node_expiry_s)
-    sweeper = spawn(directory.sweep_when_due())
+async def redis_directory(server: Server, node_expiry_s: float) -> AsyncIterator[RedisDirectory]:
+    directory = RedisDirectory(server, node_expiry_s)
+    tasks = spawn(directory.sweep_when_due()), spawn(remove_format_1(server, node_expiry_s))
     try:
         yield directory
     finally:
-        sweeper.cancel()
-        await directory.close()
-
-
-def _client_options() -> dict[str, Any]:
-    # One retry, for a pooled connection that a restart broke. Every script may safely run twice.
-    return {
-        "socket_timeout": _TIMEOUT_S,
-        "socket_connect_timeout": _TIMEOUT_S,
-        "retry": Retry(NoBackoff(), 1),
-        "max_connections": 4096,
-    }
-
-
-@contextmanager
-def _translated_errors() -> Iterator[None]:
-    try:
-        yield
-    except (RedisError, RedisClusterException, OSError) as error:
-        raise DirectoryUnavailableError(f"the index's server: {str(error)[-200:]}") from None
-
-
-def _matches(holders_by_page: Iterator[bytes]) -> Matches:
-    runs = [(packed, len(list(run))) for packed, run in groupby(holders_by_page)]
-    holders, places = np.unique(unpack_integers(b"".join(packed for packed, _ in runs)), return_inverse=True)
-    flags = np.zeros((len(holders), len(runs)), np.bool_)
-    flags[places, np.arange(len(runs)).repeat([len(packed) // 8 for packed, _ in runs])] = True
-    return Matches(holders, np.array([0, *accumulate(pages for _, pages in runs)]), pack_rows(flags))
-
-
-def _partition_key(partition: int) -> str:
-    return f"{_PREFIX}{{{partition}}}"
-
-
-def _partitioned(keys: Digests) -> Iterator[tuple[int, list[int], bytes]]:
-    """Each partition that has any of the keys, with their positions and the keys, packed."""
-    partitions = keys % np.uint64(_PARTITIONS)
-    for partition in np.unique(partitions).tolist():
-        positions = np.flatnonzero(partitions == partition)
-        yield partition, positions.tolist(), pack(keys[positions])
+        for task in tasks:
+            task.cancel()

@@ -18,6 +18,7 @@ from kvrouterd_client import NodePrefix, RouterClient
 from kvrouterd_client._protocol.generated import common_pb2, router_pb2, router_pb2_grpc
 from kvrouterd_client._protocol.identity import EVENT_HASH_FIELD, Shard, ShelfSpec
 from kvrouterd_client._protocol.wire import PROTOCOL_VERSION, join_hashes, pack
+from tests.router.servers import stored_pages
 from tests.support import Stream, eventually, inventory_stream, new_hashes
 
 HASHES = new_hashes(40)
@@ -313,17 +314,13 @@ def test_a_shared_index_answers_while_a_node_sends_its_snapshot_again(fleet, ser
 
 
 def test_a_node_that_leaves_is_swept(fleet, servers):
-    def stored_pages():
-        if not servers:
-            return fleet.router.metric("kvrouterd_router_pages")
-        return sum(
-            each.client.hlen(name) for each in servers for name in each.client.keys("kvrouterd:1:{[0-9]*}:??")
-        )
+    def pages():
+        return stored_pages(servers) if servers else fleet.router.metric("kvrouterd_router_pages")
 
     stays, leaves = fleet.node(range(10)), fleet.node(range(5, 40))
     leaves.stream.__exit__()
     eventually(lambda: list(fleet.match().nodes) == [stays.address])
-    eventually(lambda: stored_pages() == 10)
+    eventually(lambda: pages() == 10)
     assert fleet.match().fleet_pages == 10
 
 

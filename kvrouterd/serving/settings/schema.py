@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from kvrouterd.errors import SettingsError
 from kvrouterd.serving.address import Address
 from kvrouterd.serving.settings.fields import Derived, choice, keyed, repeated, setting, settings_of
+from kvrouterd.serving.settings.index_url import INDEX_URL, IndexUrl
+from kvrouterd.serving.settings.password_file import PasswordFile
 from kvrouterd.serving.settings.values import (
     ADDRESS,
     COUNT,
@@ -15,7 +18,6 @@ from kvrouterd.serving.settings.values import (
     DURATION,
     FILE,
     HTTP_URL,
-    INDEX_URL,
     NAME,
     NUMA_NODE,
     PORT,
@@ -107,11 +109,18 @@ class RouterSettings(DaemonSettings):
         PORT, "0", "A port for nodes' lookups, which is quicker than gRPC. 0 takes any free port."
     )
     node_expiry_s: float = setting(DURATION, "10s", "Forget a node that is silent this long.", "node-expiry")
-    index_url: str = setting(
+    index_url: IndexUrl | Literal["memory"] = setting(
         INDEX_URL,
         "memory",
-        "Where the index of pages is kept: memory, or redis://HOST:PORT for Valkey or Redis.",
+        "Where the index of pages is kept: memory, redis://HOST:PORT for Valkey or Redis, "
+        "or redis+sentinel://HOST:PORT,HOST:PORT/NAME.",
         "index",
+    )
+    index_password_file: Path | None = setting(
+        FILE, None, "The password of the index's servers. It is read again for each new connection."
+    )
+    sentinel_password_file: Path | None = setting(
+        FILE, None, "The password of the Sentinels in --index, if they ask for one."
     )
     weight_engine: float = setting(
         WEIGHT,
@@ -136,7 +145,19 @@ class RouterSettings(DaemonSettings):
     def __post_init__(self) -> None:
         if self.https and not self.tls_ca:
             raise SettingsError("--https needs --tls-ca, --tls-cert and --tls-key")
+        self._check_index_passwords()
         super().__post_init__()
+
+    def _check_index_passwords(self) -> None:
+        url = self.index_url
+        if self.index_password_file and url == "memory":
+            raise SettingsError("--index-password-file needs --index with the URL of a server")
+        if self.index_password_file and url != "memory" and url.password:
+            raise SettingsError("--index has a password, and so has --index-password-file: give only one")
+        if self.sentinel_password_file and (url == "memory" or not url.service):
+            raise SettingsError("--sentinel-password-file needs --index with a redis+sentinel:// URL")
+        for path in filter(None, (self.index_password_file, self.sentinel_password_file)):
+            PasswordFile(path)
 
     def _serves_calls(self, name: str) -> bool:
         return name == ("https" if self.tls_ca else "http") or super()._serves_calls(name)

@@ -86,12 +86,6 @@ def weight(text: str) -> float:
     return float(text)
 
 
-def index_url(text: str) -> str:
-    if text != "memory" and not text.startswith(("redis://", "rediss://")):
-        raise ValueError("it must be `memory`, or a URL that starts with redis:// or rediss://")
-    return text
-
-
 def http_url(text: str) -> str:
     if text and not re.fullmatch(r"https?://[^\s/]\S{0,1000}", text):
         raise ValueError(f"{text!r} is not a URL, such as http://10.0.0.5:8000")
@@ -123,7 +117,6 @@ DIRECTORY = Kind("DIR", path)
 DURATION = Kind("TIME", duration_s, lambda seconds: f"{seconds:g}s")
 FILE = Kind("FILE", path)
 HTTP_URL = Kind("URL", http_url)
-INDEX_URL = Kind("URL", index_url, lambda url: re.sub(r"(?<=//).*(?=@)|(?<=password=)[^&]*", "***", url))
 NAME = Kind("NAME", label)
 NUMA_NODE = Kind("N", numa_node)
 PORT = Kind("PORT", port)
