@@ -10,6 +10,7 @@ DEMO_PINS := $(shell grep -oE '"(torch==|transformers~=)[^"]+"' pyproject.toml)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-packaging test-engines test-deploy test-slow test-chaos test-flakes test-gpu
+.PHONY: test-valkey
 .PHONY: test-tcp test-rdma test-sanitizers test-aarch64 lint proto proto-baseline references redis-server
 
 install: .venv/.installed $(KERNEL)
@@ -56,6 +57,14 @@ redis-server:
 	  { echo "The tests need redis-server 7 or newer: install it with your package manager."; exit 1; }
 	@mkdir -p .tools/bin
 	@ln -sf "$$(realpath "$$(command -v redis-server || command -v redis-check-rdb)")" .tools/bin/redis-server
+
+# The router's suite again, with Valkey in place of Redis, and its failovers.
+test-valkey: install .tools/valkey/bin/valkey-server
+	INDEX_SERVER=$(CURDIR)/.tools/valkey/bin/valkey-server $(BIN)/pytest -m 'valkey or not slow' tests/router
+
+.tools/valkey/bin/valkey-server:
+	@command -v micromamba >/dev/null || { echo "Valkey is installed with micromamba: install that first."; exit 1; }
+	micromamba create -q -y -p $(CURDIR)/.tools/valkey -c conda-forge valkey-server
 
 test-packaging: install
 	$(BIN)/pytest -m packaging
