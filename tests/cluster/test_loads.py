@@ -269,6 +269,7 @@ def test_an_owner_packs_a_large_pull_off_the_event_loop_and_within_its_budget(mo
             send=lambda messages, *_: sent.put_nowait(messages),
             receive=lambda *_, **__: None,
             sends_from_devices=True,
+            gathers=False,
         )
         link = owner._LinkToReader(memory, packing.PackingBuffers(), NodeMetrics(), endpoint, 0, None)
         link._answer(
