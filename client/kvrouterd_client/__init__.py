@@ -12,6 +12,7 @@ from kvrouterd_client._protocol.engines import HashRecipe
 from kvrouterd_client._protocol.hashing import page_hashes
 from kvrouterd_client._protocol.results import ControlResult, LookupResult, Result, Status, TakeResult
 from kvrouterd_client._protocol.routing import Match, NodePrefix, Route
+from kvrouterd_client._protocol.tracing import continue_trace
 from kvrouterd_client._protocol.version import __version__
 
 __all__ = [
@@ -36,5 +37,6 @@ __all__ = [
     "TakeResult",
     "Transfer",
     "__version__",
+    "continue_trace",
     "page_hashes",
 ]

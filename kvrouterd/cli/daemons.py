@@ -21,6 +21,7 @@ from kvrouterd.serving.settings.schema import (
     RouterSettings,
 )
 from kvrouterd.serving.settings.sources import check_variables
+from kvrouterd_client._protocol import tracing
 
 Settings = TypeVar("Settings", bound=DaemonSettings)
 
@@ -53,6 +54,7 @@ def node(**flags: Any) -> None:
     # Whoever can open the socket is trusted with the whole pool.
     os.umask({"600": 0o077, "660": 0o007, "666": 0o000}[settings.file_mode])
     policy.advertised = str(settings.advertise)
+    tracing.start("kvrouterd-node", "kvrouterd")
     run_daemon(running_node(settings))
 
 
@@ -68,6 +70,7 @@ def gateway(**flags: Any) -> None:
     from kvrouterd.gateway.daemon import running_gateway
     from kvrouterd.serving.daemon import run_daemon
 
+    tracing.start("kvrouterd-gateway", "kvrouterd")
     run_daemon(running_gateway(settings))
 
 

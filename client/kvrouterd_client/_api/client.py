@@ -14,6 +14,7 @@ from kvrouterd_client._layout.group import Group
 from kvrouterd_client._layout.layout import Layout
 from kvrouterd_client._operations.control import result_of, start_call
 from kvrouterd_client._operations.operation import Scope
+from kvrouterd_client._protocol import tracing
 from kvrouterd_client._protocol.arguments import integer, seconds, text
 from kvrouterd_client._protocol.credentials import Credentials
 from kvrouterd_client._protocol.endpoint import DEFAULT_ADDRESS, Endpoint
@@ -43,6 +44,7 @@ class Client:
         credentials: Credentials | None = None,
     ) -> None:
         """`address` is the node's socket, or else its `--client-listen`, which may need `credentials`."""
+        tracing.start("kvrouterd-client", "kvrouterd-client")
         self._connection = Connection(Endpoint(address, credentials))
         self._settled_once = False
         _warn_of_missing_kernel()

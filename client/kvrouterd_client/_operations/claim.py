@@ -18,6 +18,7 @@ class ClaimOperation(LoadOperation):
     """A load whose pages stay in the node's pool, held until they are released."""
 
     uses_slots = False
+    span_name = "client.claim"
 
     def __init__(self, scope: Scope, timeout_s: float, hashes: list[bytes], options: LoadOptions) -> None:
         no_slots = [np.zeros(len(hashes), np.int64)] * len(scope.layout.groups)

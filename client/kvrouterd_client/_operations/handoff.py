@@ -40,6 +40,8 @@ def _writer(shard: Shard, ranks: int) -> int:
 class OfferOperation(StoreOperation):
     """Stores a request's pages under a hold, and then its record."""
 
+    span_name = "client.offer"
+
     def __init__(
         self,
         scope: Scope,
@@ -101,6 +103,7 @@ class TakeOperation(Operation[TakeResult]):
     """Waits for an offer's records, checks them, and loads its pages."""
 
     uses_slots = True
+    span_name = "client.take"
 
     def __init__(
         self,

@@ -96,6 +96,8 @@ class LegLoad:
             request.slots.CopyFrom(session.slots(leg.extent, leg.slots[self._first_page :]))
         if options.keep is not None:
             request.keep = options.keep
+        if load.span.is_recording:
+            request.traceparent = load.span.traceparent
         command.id = self._operation_id = load.listen(self._on_event)
         # A direct load must follow whatever the stream has said about its slots.
         if session.signal(message, may_overtake=not (is_direct or session.registering)):
@@ -147,7 +149,8 @@ class LegLoad:
         start = self.valid_pages[band]
         stop = min(first_page + len(chunk.offsets) // 8, limit)
         if band == self.settled_bands and first_page <= start < stop:
-            intact_pages, is_corrupt = self._copy(chunk, start - first_page, start, stop)
+            copy = self._traced_copy if self._load.span.is_recording else self._copy
+            intact_pages, is_corrupt = copy(chunk, start - first_page, start, stop)
             intact_stop = start + intact_pages
             if session.pools and not chunk.in_place and session.pools.generation != chunk.generation:
                 return self._try_again(Status.UNAVAILABLE, "the node took its pages back during the copy")
@@ -171,6 +174,16 @@ class LegLoad:
             message.commands.add(id=self._operation_id).release.SetInParent()
             session.signal(message, may_overtake=True)
         return None
+
+    def _traced_copy(
+        self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int
+    ) -> tuple[int, bool]:
+        with self._load.span.child("client.copy") as span:
+            pages, is_corrupt = self._copy(chunk, skipped_pages, start, stop)
+            row_bytes = sum(self.leg.spec.band_bytes[chunk.first_band : chunk.first_band + chunk.bands])
+            span.set(first_page=start, band=chunk.first_band, pages=pages, bytes=pages * row_bytes)
+            span.end("corrupt" if is_corrupt else "ok" if pages == stop - start else "cancelled")
+        return pages, is_corrupt
 
     def _copy(self, chunk: engine_pb2.Chunk, skipped_pages: int, start: int, stop: int) -> tuple[int, bool]:
         """Copies the leg's pages from `start` to `stop`, unless the load stops first.

@@ -73,6 +73,7 @@ class LoadOperation(Operation[Result]):
     """A load of a prefix into the engine's slots."""
 
     uses_slots = True
+    span_name = "client.load"
 
     def __init__(
         self,

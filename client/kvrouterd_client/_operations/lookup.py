@@ -50,6 +50,8 @@ class Survey:
         request.timeout_ms = operation.remaining_ms
         request.wait = wait
         request.hint_json = self._hint_json
+        if operation.span.is_recording:
+            request.traceparent = operation.span.traceparent
         self._waiting_id = command.id if wait else None
         session.signal(message, may_overtake=not session.registering)
 
@@ -75,6 +77,8 @@ class Survey:
 
 class LookupOperation(Operation[LookupResult]):
     """A lookup of the longest prefix that exists."""
+
+    span_name = "client.lookup"
 
     def __init__(self, scope: Scope, timeout_s: float, hashes: list[bytes], hint_json: str) -> None:
         super().__init__(scope, timeout_s)

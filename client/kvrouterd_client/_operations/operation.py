@@ -12,8 +12,10 @@ from typing import Any, Generic, TypeVar
 from kvrouterd_client._copy.devices import EngineEvents
 from kvrouterd_client._copy.job import new_stop_flag
 from kvrouterd_client._layout.layout import Layout
+from kvrouterd_client._protocol import tracing
 from kvrouterd_client._protocol.generated import engine_pb2
 from kvrouterd_client._protocol.results import Result, Status
+from kvrouterd_client._protocol.spans import NO_SPAN
 from kvrouterd_client._session.connection import Connection
 from kvrouterd_client._session.future import LightFuture
 from kvrouterd_client._session.session import Handler, Session
@@ -44,6 +46,9 @@ class Operation(ABC, Generic[Outcome]):
     is_bulk = False
     # Whether it reads or writes the engine's tensors, and so must follow the engine's queued work.
     uses_slots = False
+    # An operation with no name has no span.
+    span_name = ""
+    span = NO_SPAN
 
     def __init__(self, scope: Scope, timeout_s: float) -> None:
         self.future: LightFuture[Outcome] = LightFuture()
@@ -61,6 +66,8 @@ class Operation(ABC, Generic[Outcome]):
         self.engine_events: dict[Any, Any] = {}
 
     def start(self) -> None:
+        if tracing.tracer and self.span_name:
+            self.span = tracing.operation_span(self.span_name)
         self.session = self._connection.session()
         if self.uses_slots and self.layout.devices:
             self.engine_events = EngineEvents(self.layout.devices)
@@ -144,4 +151,6 @@ class Operation(ABC, Generic[Outcome]):
             self.session.forget(operation_id)
         self._connection.deadlines.discard(self._expire)
         self.session.dismiss(self)
+        if self.span.is_recording:
+            self.span.end(result.status.value, pages=result.pages, rank=self.layout.rank)
         self.future.set(result)

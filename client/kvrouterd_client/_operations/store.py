@@ -166,6 +166,7 @@ class StoreOperation(Operation[Result]):
     """A store of the engine's slots into the node's pool."""
 
     uses_slots = True
+    span_name = "client.store"
 
     def __init__(
         self,

@@ -67,10 +67,10 @@ class ControlResult(Result):
 WIRE_STATUS: dict[Status, common_pb2.Status] = {
     status: getattr(common_pb2, f"STATUS_{status.name}") for status in Status
 }
-_STATUS_BY_WIRE = {wire: status for status, wire in WIRE_STATUS.items()}
+_STATUS_BY_WIRE: dict[int, Status] = {wire: status for status, wire in WIRE_STATUS.items()}
 
 
-def status_from_wire(wire: common_pb2.Status) -> Status:
+def status_from_wire(wire: int) -> Status:
     return _STATUS_BY_WIRE.get(wire, Status.UNAVAILABLE)
 
 

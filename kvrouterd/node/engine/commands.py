@@ -24,6 +24,7 @@ from kvrouterd.node.memory.room import make_room, needs_room
 from kvrouterd.node.metrics import NodeMetrics
 from kvrouterd.node.routing.journal import Journals
 from kvrouterd.serving.daemon import spawn
+from kvrouterd_client._protocol import tracing
 from kvrouterd_client._protocol.generated import common_pb2, engine_pb2
 from kvrouterd_client._protocol.identity import ShelfSpec
 from kvrouterd_client._protocol.wire import MAX_OPERATIONS, MAX_TIMEOUT_S, Integers, split_hashes
@@ -260,11 +261,12 @@ class Commands:
 
         async def answer() -> dict[str, Any]:
             turn = self._retry_turn if request.wait else None
-            return {
-                "coverage": await self._lookups.look_up(
-                    first_pages, hashes, timeout_s, turn, request.hint_json
-                )
-            }
+            with tracing.span_under(request.traceparent, "node.lookup") as span:
+                return {
+                    "coverage": await self._lookups.look_up(
+                        first_pages, hashes, timeout_s, turn, request.hint_json, span
+                    )
+                }
 
         self._wait(command.id, answer)
 

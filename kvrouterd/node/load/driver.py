@@ -18,6 +18,7 @@ from kvrouterd.node.load.machine import LoadMachine, Terms
 from kvrouterd.node.load.piece_sizes import PieceSizes
 from kvrouterd.node.load.pieces import ClaimedPiece
 from kvrouterd.node.load.sources import Sources
+from kvrouterd.node.load.tracing import TracedMachine
 from kvrouterd.node.memory import Shelf
 from kvrouterd.node.memory.load_cache import LoadCache
 from kvrouterd.node.memory.memory import Memory
@@ -28,7 +29,9 @@ from kvrouterd.node.peers.links import Links
 from kvrouterd.node.peers.protocol import MAX_PULL_PAGES
 from kvrouterd.node.peers.pulls import PullPlanner
 from kvrouterd.serving.daemon import spawn
+from kvrouterd_client._protocol import tracing
 from kvrouterd_client._protocol.generated import engine_pb2
+from kvrouterd_client._protocol.results import status_from_wire
 from kvrouterd_client._protocol.wire import Integers, split_hashes
 
 
@@ -111,6 +114,10 @@ class Load:
             protects=not self.is_claim,
         )
         self._sources = Sources(memory, loads.batches, loads.links, self._cache, shelf, hashes, region, slots)
+        self._span = tracing.span_under(request.traceparent, "node.load")
+        if self._span.is_recording:
+            self._machine = TracedMachine(terms, self._started_s, self._span, memory)
+            self._sources.trace_pull = self._machine.trace_pull
         self._sizes = PieceSizes(memory, len(hashes) * shelf.page_bytes, receiver.max_piece_bytes)
         self._space = SpaceRequest(region, self.wake)
         self._hint_json = request.hint_json
@@ -159,6 +166,9 @@ class Load:
         metrics = self._loads.metrics
         metrics.load_pages["none"] += len(self.hashes) - self.delivered_pages
         metrics.finished("load", status, time.monotonic() - self._measured_from_s)
+        if self._span.is_recording:
+            outcome = status_from_wire(status).value
+            self._span.end(outcome, asked_pages=len(self.hashes), pages=self.delivered_pages)
 
     def wake(self) -> None:
         """Has the load look for space again, on the next turn of the event loop."""

@@ -50,6 +50,8 @@ class Sources:
         self._id = next(_load_ids)
         # Owners that have failed this load. It does not wait on their transfers to other loads either.
         self.shunned: set[int] = set()
+        # Set if the load is traced.
+        self.trace_pull: Callable[[peer_pb2.Pull], None] | None = None
 
     def find(
         self, order: Acquire, shelf: Shelf, pages: int, local_pages: int, has_turn: bool
@@ -168,5 +170,7 @@ class Sources:
         is_small_load = len(self._hashes) * self._shelf.page_bytes <= SMALL_LOAD_BYTES
         link = self._links.for_pull(owner.incarnation, owner.address, is_small_load)
         pull = peer_pb2.Pull(shelf_id=shelf.spec.id, band=shelf.band, load_id=self._id, position=page)
+        if self.trace_pull:
+            self.trace_pull(pull)
         batch = self._batches.pull(link, pull, shelf, hashes, self._target(page))
         return ClaimedPiece(order.band, page, len(batch.hashes), shelf, batch, 0) if batch else None

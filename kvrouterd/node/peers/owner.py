@@ -22,7 +22,10 @@ from kvrouterd.serving.servers import serve_stream
 from kvrouterd.serving.streams import StreamError, messages, read, until_first_ends
 from kvrouterd.transport.interface import Endpoint, frame, unframe
 from kvrouterd.transport.pace import Pace
+from kvrouterd_client._protocol import tracing
 from kvrouterd_client._protocol.generated import common_pb2, peer_pb2, router_pb2
+from kvrouterd_client._protocol.results import status_from_wire
+from kvrouterd_client._protocol.spans import NO_SPAN
 from kvrouterd_client._protocol.wire import MAX_REQUEST_PAGES, Integers, split_hashes
 
 log = logging.getLogger(__name__)
@@ -111,6 +114,8 @@ class _LinkToReader:
         self._pull_buffer = protocol.frame_buffer(protocol.MAX_PULL_PAGES)
         # Set while a pull is awaited, staged or packed. Pulls are answered in order.
         self._is_occupied = False
+        # Of the pull that is being answered.
+        self._span = NO_SPAN
         self._failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def serve(self, context: Any) -> None:
@@ -157,6 +162,7 @@ class _LinkToReader:
         memory = self._memory
         hashes = split_hashes(pull.hashes)
         started_s = time.monotonic()
+        self._span = tracing.span_under(pull.traceparent, "node.send") if tracing.tracer else NO_SPAN
         if self._pace:
             self._pace.hurry()
         shelf = memory.shelves.by_id.get(pull.shelf_id)
@@ -189,6 +195,9 @@ class _LinkToReader:
     ) -> None:
         memory = self._memory
         size_bytes = len(origin) * shelf.page_bytes
+        span = self._span.child("node.stage")
+        if span.is_recording:
+            span.set(from_disk=bool(memory.on_disk(origin).any()))
         give_up_at_s = asyncio.get_running_loop().time() + 2 * _STAGING_PATIENCE_S
 
         def need_not_wait() -> bool:
@@ -203,6 +212,7 @@ class _LinkToReader:
         if len(rows) and not await stage(memory, self._metrics, shelf, origin[: len(rows)], rows):
             memory.release(rows)
             rows = _NO_ROWS
+        span.end("busy" if is_busy else "ok" if len(rows) else "unavailable", pages=len(rows))
         memory.release(origin)
         reply = Reply(memory, self._buffers, self._metrics, shelf, rows, pull)
         reply.answer.may_have_more |= 0 < len(rows) < len(origin)
@@ -216,6 +226,7 @@ class _LinkToReader:
 
     def _send(self, reply: Reply, pull: peer_pb2.Pull, started_s: float) -> None:
         size_bytes = reply.answer.pages * reply.page_bytes
+        span = self._span
 
         def on_sent(error: str | None) -> None:
             reply.release()
@@ -225,6 +236,8 @@ class _LinkToReader:
             self._metrics.transfer_bytes["source_write"] += 0 if error else size_bytes
             status = common_pb2.STATUS_UNAVAILABLE if error else _status_of(reply.answer, pull)
             self._metrics.finished("source_write", status, time.monotonic() - started_s)
+            if span.is_recording:
+                span.end(status_from_wire(status).value, pages=reply.answer.pages, bytes=size_bytes)
 
         self._sending_bytes += size_bytes
         self._watchdog.began()

@@ -25,7 +25,9 @@ from kvrouterd.serving.streams import (
     until_first_ends,
 )
 from kvrouterd.transport.interface import Endpoint, frame, unframe
+from kvrouterd_client._protocol import tracing
 from kvrouterd_client._protocol.generated import common_pb2, peer_pb2
+from kvrouterd_client._protocol.spans import NO_SPAN, Span
 from kvrouterd_client._protocol.wire import Bytes
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ class Request:
     bands: int
     # Called once, when nothing can write the buffers any more. None means that the link failed.
     on_done: Callable[[peer_pb2.Pulled | None], None]
+    span: Span = NO_SPAN
 
 
 class LinkToOwner:
@@ -153,6 +156,10 @@ class LinkToOwner:
         pull = request.pull
         pull.first_tag = first_tag = self._next_tag
         self._next_tag += 1 + len(request.buffers)
+        if pull.traceparent:
+            request.span = tracing.span_under(pull.traceparent, "node.wire", "client")
+            request.span.set(peer=self.address, transport=endpoint.transports, asked_bytes=request.size_bytes)
+            pull.traceparent = request.span.traceparent
         # The owner gets to work while the receives are posted, which is still before any answer is read.
         # A frozen owner's socket takes pulls too, so sending one is no progress.
         endpoint.send([frame(pull)], self._pull_tag, self._check, is_progress=False)
@@ -178,6 +185,8 @@ class LinkToOwner:
     def _settle(self, request: Request, answer: peer_pb2.Pulled | None) -> None:
         self._watchdog.ended()
         self.in_flight_bytes -= request.size_bytes
+        if request.span.is_recording:
+            request.span.end("ok" if answer else "unavailable", pages=answer.pages if answer else 0)
         request.on_done(answer)
 
 

@@ -178,20 +178,22 @@ class Register(_message.Message):
     def __init__(self, identity: _Optional[_Mapping[str, str]] = ..., shard: _Optional[_Union[_common_pb2.Shard, _Mapping]] = ..., band_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Lookup(_message.Message):
-    __slots__ = ("shelves", "hashes", "timeout_ms", "first_pages", "wait", "hint_json")
+    __slots__ = ("shelves", "hashes", "timeout_ms", "first_pages", "wait", "hint_json", "traceparent")
     SHELVES_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGES_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     HINT_JSON_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     shelves: _containers.RepeatedScalarFieldContainer[int]
     hashes: _common_pb2.PageHashes
     timeout_ms: int
     first_pages: _containers.RepeatedScalarFieldContainer[int]
     wait: bool
     hint_json: str
-    def __init__(self, shelves: _Optional[_Iterable[int]] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., first_pages: _Optional[_Iterable[int]] = ..., wait: bool = ..., hint_json: _Optional[str] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, shelves: _Optional[_Iterable[int]] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., first_pages: _Optional[_Iterable[int]] = ..., wait: bool = ..., hint_json: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Coverage(_message.Message):
     __slots__ = ("shards", "router_error", "difference")
@@ -270,7 +272,7 @@ class Seal(_message.Message):
     def __init__(self, checksums: _Optional[bytes] = ..., data: _Optional[bytes] = ..., first_page: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("shelf", "hashes", "timeout_ms", "keep", "layerwise", "avoid", "linger", "hint_json", "hold_ms", "pool", "slots")
+    __slots__ = ("shelf", "hashes", "timeout_ms", "keep", "layerwise", "avoid", "linger", "hint_json", "hold_ms", "pool", "slots", "traceparent")
     SHELF_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +284,7 @@ class Load(_message.Message):
     HOLD_MS_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     shelf: int
     hashes: _common_pb2.PageHashes
     timeout_ms: int
@@ -293,7 +296,8 @@ class Load(_message.Message):
     hold_ms: int
     pool: int
     slots: Slots
-    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., linger: bool = ..., hint_json: _Optional[str] = ..., hold_ms: _Optional[int] = ..., pool: _Optional[int] = ..., slots: _Optional[_Union[Slots, _Mapping]] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, shelf: _Optional[int] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., keep: bool = ..., layerwise: bool = ..., avoid: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., linger: bool = ..., hint_json: _Optional[str] = ..., hold_ms: _Optional[int] = ..., pool: _Optional[int] = ..., slots: _Optional[_Union[Slots, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("source", "page")

@@ -76,7 +76,7 @@ class Greeting(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., incarnation: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., pull_tag: _Optional[int] = ..., express: bool = ..., takes_long_segments: bool = ..., over_tcp: bool = ..., tcp_port: _Optional[int] = ..., tcp_key: _Optional[bytes] = ...) -> None: ...
 
 class Pull(_message.Message):
-    __slots__ = ("shelf_id", "hashes", "band", "message_pages", "first_tag", "load_id", "position", "spare_pages")
+    __slots__ = ("shelf_id", "hashes", "band", "message_pages", "first_tag", "load_id", "position", "spare_pages", "traceparent")
     SHELF_ID_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     BAND_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +85,7 @@ class Pull(_message.Message):
     LOAD_ID_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     SPARE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     shelf_id: bytes
     hashes: _common_pb2.PageHashes
     band: int
@@ -93,7 +94,8 @@ class Pull(_message.Message):
     load_id: int
     position: int
     spare_pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, shelf_id: _Optional[bytes] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., band: _Optional[int] = ..., message_pages: _Optional[_Iterable[int]] = ..., first_tag: _Optional[int] = ..., load_id: _Optional[int] = ..., position: _Optional[int] = ..., spare_pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, shelf_id: _Optional[bytes] = ..., hashes: _Optional[_Union[_common_pb2.PageHashes, _Mapping]] = ..., band: _Optional[int] = ..., message_pages: _Optional[_Iterable[int]] = ..., first_tag: _Optional[int] = ..., load_id: _Optional[int] = ..., position: _Optional[int] = ..., spare_pages: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Pulled(_message.Message):
     __slots__ = ("pages", "checksums", "places", "may_have_more", "is_busy")
