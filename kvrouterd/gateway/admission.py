@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from kvrouterd.gateway.metrics import GatewayMetrics
 from kvrouterd.gateway.request import RefusalError
+from kvrouterd_client._protocol.spans import NO_SPAN, Span
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ class Ticket:
     # For the metrics.
     outcome: str = "cancelled"
     body_bytes: int = 0
+    # It ends with the ticket, and its status is the outcome.
+    span: Span = NO_SPAN
 
 
 class Admission:
@@ -58,6 +61,7 @@ class Admission:
             self._requests -= 1
             self._body_bytes -= ticket.body_bytes
             self._metrics.requests[ticket.outcome] += 1
+            ticket.span.end(ticket.outcome)
 
     def hold(self, ticket: Ticket, body_bytes: int) -> None:
         """Sets the size of the ticket's body. Raises RefusalError."""

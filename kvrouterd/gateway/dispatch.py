@@ -49,7 +49,9 @@ class Dispatcher:
     async def choose(self, request: Request, engines: list[Engine]) -> Dispatch:
         """Ranks the engines, and has a prefill engine compute the prompt if that pays."""
         started_s = time.monotonic()
-        plan = await self._planner.plan(request, engines)
+        with request.span.child("gateway.choose") as span:
+            plan = await self._planner.plan(request, engines, span)
+            span.set(engines=len(engines), prompt_tokens=plan.prompt_tokens, fallback=plan.fallback)
         self._metrics.seconds.observe("chosen", time.monotonic() - started_s)
         prefill = split_roles(plan)
         if not prefill or (handoff := await self._prefills.run(plan, prefill)) is None:

@@ -18,6 +18,7 @@ from kvrouterd.gateway.request import (
     Request,
     check_route,
 )
+from kvrouterd.gateway.tracing import request_span
 from kvrouterd.gateway.upstream import EngineError, Upstream
 from kvrouterd.serving.settings.schema import GatewaySettings
 
@@ -43,12 +44,14 @@ class Front:
 
     async def _route(self, incoming: web.Request, ticket: Ticket) -> tuple[web.StreamResponse, str]:
         path = incoming.path
+        ticket.span = request_span(path, incoming.headers)
         if incoming.method == "GET" and (path + "/").startswith("/v1/models/"):
             return await self._models(incoming, path.removeprefix("/v1/models").removeprefix("/")), "ok"
         check_route(incoming.method, path)
         if (incoming.content_length or 0) > self._admission.max_body_bytes:
             raise self._admission.too_large()
         request = await self._read(incoming, ticket)
+        request.span = ticket.span
         return await self._proxy.serve(incoming, request)
 
     async def _read(self, incoming: web.Request, ticket: Ticket) -> Request:

@@ -13,6 +13,8 @@ from kvrouterd.gateway.endpoints import Endpoints
 from kvrouterd.gateway.envoy import SERVICE, Exchange, ExchangeEndedError
 from kvrouterd.gateway.planner import Planner
 from kvrouterd.gateway.request import UPLOAD_ROUTES, RefusalError, Request, check_route
+from kvrouterd.gateway.tracing import describe_engine, engine_span, request_span
+from kvrouterd_client._protocol.spans import Span
 
 _MODELS = "/v1/models"
 # The proxy's own, which it needs after the picker has answered.
@@ -48,27 +50,33 @@ class Picker:
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 headers = await exchange.read_headers("request")
+                ticket.span = request_span(headers.get(":path", "").partition("?")[0], headers)
                 request = await self._read_request(exchange, headers, ticket)
         except TimeoutError:
             raise too_slow() from None
+        request.span = ticket.span
         dispatch, by_endpoint = await self._choose(request, exchange.subset)
         option = next(iter(by_endpoint.values()))
         job = self._planner.commit(dispatch.plan, option)
+        span = engine_span("gateway.engine", request, option)
         try:
-            await _pass_request(exchange, headers, dispatch, by_endpoint)
+            await _pass_request(exchange, headers, dispatch, by_endpoint, span)
             async with asyncio.timeout(self._timeout_s):
                 status = (await exchange.read_headers("response")).get(":status", "")
             if (served := by_endpoint.get(exchange.served_by, option)) is not option:
                 option.engine.backlog.end(job, time.monotonic())
                 option, job = served, self._planner.commit(dispatch.plan, served)
+                describe_engine(span, option)
             await exchange.write_headers("response", {ROUTE_HEADER: dispatch.route(option)})
             code = int(status) if status.isdecimal() else 200
             outcome = "ok" if code < 400 else "engine_error"
+            span.set(http_status=code)
             tail = b""
             while not exchange.has_ended["response"]:
                 async with asyncio.timeout(self._timeout_s):
                     chunk = await exchange.read_chunk("response")
                 if chunk and not tail:
+                    span.mark("first_byte")
                     self._dispatcher.count_start(dispatch, option, job, code)
                 tail = (tail + chunk)[-TAIL_BYTES:]
                 # Envoy may end the stream as soon as it has the last chunk.
@@ -78,10 +86,12 @@ class Picker:
                 await exchange.write_body("response", chunk)
             ticket.outcome = outcome
         except TimeoutError:
+            span.end("failed")
             raise RefusalError(
                 504, "engine_timeout", f"the engine was silent for {self._timeout_s:g} s"
             ) from None
         finally:
+            span.end(ticket.outcome)
             option.engine.backlog.end(job, time.monotonic())
 
     async def _read_request(self, exchange: Exchange, headers: dict[str, str], ticket: Ticket) -> Request:
@@ -124,10 +134,14 @@ class Picker:
 
 
 async def _pass_request(
-    exchange: Exchange, headers: dict[str, str], dispatch: Dispatch, by_endpoint: dict[str, Option]
+    exchange: Exchange,
+    headers: dict[str, str],
+    dispatch: Dispatch,
+    by_endpoint: dict[str, Option],
+    span: Span,
 ) -> None:
     request, option = dispatch.plan.request, next(iter(by_endpoint.values()))
-    changed = dict(option.engine.headers)
+    changed = dict(option.engine.headers) | span.headers
     if headers[":path"] != request.path:
         changed[":path"] = request.path
     body = b"" if request.path == _MODELS else request.body(dispatch.added_fields(option))

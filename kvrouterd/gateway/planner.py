@@ -21,6 +21,7 @@ from kvrouterd.serving.hints import write_hint
 from kvrouterd.serving.recipes import PromptHashes, RecipeError, prompt_hashes
 from kvrouterd_client._protocol.generated import router_pb2
 from kvrouterd_client._protocol.generated.common_pb2 import EngineReport
+from kvrouterd_client._protocol.spans import NO_SPAN, Span
 
 # Why a request was routed without the router's index.
 FALLBACKS = ("not_text", "no_recipe", "no_tokens", "no_router", "distrusted")
@@ -134,7 +135,7 @@ class Planner:
             404, "model_not_found", f"no engine serves the model {model[:200]!r}, only {listed}"
         )
 
-    async def plan(self, request: Request, engines: list[Engine]) -> Plan:
+    async def plan(self, request: Request, engines: list[Engine], span: Span = NO_SPAN) -> Plan:
         """Call `commit` before anything is awaited, so that the next plan sees this one's load."""
         trail = Trail.of(
             json.dumps([request.model, request.salt, request.fields.get("lora_path")]),
@@ -143,7 +144,7 @@ class Planner:
         )
         plan = Plan(request, trail, [], trail.characters // _CHARACTERS_PER_TOKEN)
         if request.has_prompt:
-            plan.fallback = await self._look_up(plan, engines)
+            plan.fallback = await self._look_up(plan, engines, span)
         now_s = time.monotonic()
         plan.just_sent = just_sent = self._affinity.shares(trail, now_s - _EVENT_DELAY_S)
         sent = self._affinity.shares(trail, now_s - _AFFINITY_S)
@@ -186,7 +187,7 @@ class Planner:
         if server.errors_in_a_row >= _MAX_ERRORS:
             server.resting_until_s = time.monotonic() + _REST_S
 
-    async def _look_up(self, plan: Plan, engines: list[Engine]) -> str:
+    async def _look_up(self, plan: Plan, engines: list[Engine], span: Span) -> str:
         """Fills in the tokens and the index's answers. Returns the fallback, if there is one."""
         request = plan.request
         if not request.is_plain_text:
@@ -199,7 +200,9 @@ class Planner:
             return "distrusted"
         if self._index.failure:
             return "no_router"
-        tokens = await self._tokens.of(request, min(usable, key=lambda engine: engine.backlog.requests))
+        with span.child("gateway.tokenize") as step:
+            tokens = await self._tokens.of(request, min(usable, key=lambda engine: engine.backlog.requests))
+            step.end("unavailable" if tokens is None else "ok")
         if tokens is None:
             return "no_tokens"
         plan.prompt_tokens = len(tokens)
@@ -209,7 +212,9 @@ class Planner:
             assert engine.report
             key = engine.report.model, engine.report.tenant, engine.report.recipe.test_hash
             alike.setdefault((*key, engine.report.recipe.page_tokens), []).append(engine)
-        fallbacks = await asyncio.gather(*(self._match(plan, tokens, each) for each in alike.values()))
+        with span.child("gateway.match") as step:
+            fallbacks = await asyncio.gather(*(self._match(plan, tokens, each) for each in alike.values()))
+            step.end("ok" if plan.found else "unavailable")
         return "" if plan.found else fallbacks[0]
 
     async def _match(self, plan: Plan, tokens: list[int], engines: list[Engine]) -> str:

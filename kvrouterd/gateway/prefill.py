@@ -8,6 +8,7 @@ from typing import Any
 from kvrouterd.gateway.choice import Option
 from kvrouterd.gateway.index import Index
 from kvrouterd.gateway.planner import Plan, Planner
+from kvrouterd.gateway.tracing import engine_span
 from kvrouterd.gateway.upstream import EngineError, Upstream
 
 log = logging.getLogger(__name__)
@@ -56,9 +57,9 @@ class Prefills:
         job.is_streamed = True
         try:
             url = engine.server.url + request.path
-            reply = await self._upstream.call(
-                url, body, self._timeout_s, request.headers | engine.headers, as_caller=True
-            )
+            with engine_span("gateway.prefill", request, option) as span:
+                headers = request.headers | engine.headers | span.headers
+                reply = await self._upstream.call(url, body, self._timeout_s, headers, as_caller=True)
             engine.backlog.first_token(job, time.monotonic())
         except EngineError as error:
             log.debug("engine %s did not prefill: %s", engine.name, error)

@@ -17,7 +17,9 @@ from kvrouterd.gateway.fleet import Fleet
 from kvrouterd.gateway.metrics import GatewayMetrics
 from kvrouterd.gateway.planner import Plan, Planner
 from kvrouterd.gateway.request import UPLOAD_ROUTES, RefusalError, Request
+from kvrouterd.gateway.tracing import engine_span
 from kvrouterd.gateway.upstream import CONNECT_TIMEOUT_S, HTTP_ERRORS, Upstream, describe_http
+from kvrouterd_client._protocol.spans import Span
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +61,16 @@ class Proxy:
             job = self._planner.commit(plan, option)
             try:
                 added = dispatch.added_fields(option)
-                reply, first = await self._open(request, option, added, may_retry=option is not options[-1])
-                async with reply:
-                    self._dispatcher.count_start(dispatch, option, job, reply.status)
-                    return await self._relay(incoming, plan, option, reply, first, dispatch.route(option))
+                may_retry = option is not options[-1]
+                with engine_span("gateway.engine", request, option) as span:
+                    reply, first = await self._open(request, option, added, span, may_retry)
+                    async with reply:
+                        span.mark("first_byte")
+                        self._dispatcher.count_start(dispatch, option, job, reply.status)
+                        route = dispatch.route(option)
+                        response, outcome = await self._relay(incoming, plan, option, reply, first, route)
+                        span.end(outcome, http_status=reply.status)
+                        return response, outcome
             except _NoReplyError as error:
                 cause = str(error)
             finally:
@@ -70,11 +78,11 @@ class Proxy:
         raise RefusalError(502, "engine_unreachable", f"no engine took the request: {cause}")
 
     async def _open(
-        self, request: Request, option: Option, added: Mapping[str, Any], may_retry: bool
+        self, request: Request, option: Option, added: Mapping[str, Any], span: Span, may_retry: bool
     ) -> tuple[aiohttp.ClientResponse, bytes]:
         """A stream's headers come before its prefill, so this waits for the body's first bytes too."""
         engine = option.engine
-        headers = request.headers | engine.headers
+        headers = request.headers | engine.headers | span.headers
         data: bytes | aiohttp.FormData
         if request.path in UPLOAD_ROUTES:
             data = _form(request.fields)

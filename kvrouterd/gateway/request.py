@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvrouterd_client._protocol.spans import NO_SPAN, Span
+
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 # Routed by load alone. A route that is not listed is refused, so that an engine's admin routes stay private.
@@ -14,7 +16,7 @@ OTHER_ROUTES = (
     *("/tokenize", "/detokenize"),
 )
 UPLOAD_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
-_POSTED_ROUTES = frozenset((CHAT, COMPLETIONS, *OTHER_ROUTES, *UPLOAD_ROUTES))
+POSTED_ROUTES = frozenset((CHAT, COMPLETIONS, *OTHER_ROUTES, *UPLOAD_ROUTES))
 
 # These name an address, a source of pages or a rank, or replace the prompt.
 _PRIVATE_FIELDS = frozenset(
@@ -54,7 +56,7 @@ class RefusalError(Exception):
 
 def check_route(method: str, path: str) -> None:
     """Raises RefusalError unless an engine may be sent it."""
-    if path not in _POSTED_ROUTES:
+    if path not in POSTED_ROUTES:
         raise RefusalError(404, "unknown_route", f"the gateway does not serve {path[:200]!r}")
     if method != "POST":
         raise RefusalError(405, "unknown_route", f"{path} takes POST")
@@ -71,6 +73,7 @@ class Request:
     session: str = ""
     # The caller's bytes, if no field was dropped.
     original: bytes | None = None
+    span: Span = NO_SPAN
 
     @classmethod
     def parse(cls, path: str, body: bytes, headers: Mapping[str, str]) -> "Request":
