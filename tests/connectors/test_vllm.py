@@ -28,7 +28,7 @@ PAGE_TOKENS, BLOCKS = 4, 64
 
 def new_request(tokens, **fields):
     defaults = dict.fromkeys(
-        ["kv_hints", "kv_transfer_params", "prompt_embeds", "cache_salt", "lora_request"]
+        ["kv_hints", "kv_transfer_params", "prompt_embeds", "cache_salt", "lora_request", "trace_headers"]
     )
     return SimpleNamespace(
         request_id=uuid.uuid4().hex,

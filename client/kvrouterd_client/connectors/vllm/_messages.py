@@ -71,6 +71,7 @@ class Job:
     handoff: str | None = None
     hint: str | None = None
     layerwise: bool = False
+    trace_headers: Mapping[str, str] | None = None
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvrouterd_client import Cache, Client
+from kvrouterd_client import Cache, Client, continue_trace
 from kvrouterd_client.connectors._core import Statistics, Tracker
 from kvrouterd_client.connectors._core_namespace import Namespace
 from kvrouterd_client.connectors.vllm._adapters import LoadedAdapter
@@ -141,14 +141,16 @@ class Scheduler:
             # The prefill engine has saved these pages.
             state.taking, state.saved_tokens = ticket, end
             self._step.loads[request.request_id] = Job(
-                self._paging.to_hand_off(request, held, end), ticket.id
+                self._paging.to_hand_off(request, held, end), ticket.id, trace_headers=request.trace_headers
             )
             return
         self._withdraw(ticket)
         if external_tokens:
             pages = self._paging.to_load(request, held, end)
             layerwise = self._settings.layerwise and not ticket
-            self._step.loads[request.request_id] = Job(pages, hint=hint_of(request), layerwise=layerwise)
+            self._step.loads[request.request_id] = Job(
+                pages, hint=hint_of(request), layerwise=layerwise, trace_headers=request.trace_headers
+            )
 
     def build_step(self, scheduled_tokens: Mapping[str, int]) -> Step:
         """Called before vLLM adds this step's tokens to each request's count."""
@@ -269,9 +271,9 @@ class Scheduler:
         if self._paging.last_boundary(request.num_tokens):
             for shape, cache in self.registrations.caches:
                 hashes = self._paging.hashes(request, shape.group)
-                self._lookups.add(
-                    request.request_id, cache.start_lookup(hashes, self._settings.lookup_timeout, hint=hint)
-                )
+                with continue_trace(request.trace_headers):
+                    lookup = cache.start_lookup(hashes, self._settings.lookup_timeout, hint=hint)
+                self._lookups.add(request.request_id, lookup)
             state.lookup = _Lookup(time.monotonic())
         return state.lookup
 
@@ -304,7 +306,8 @@ class Scheduler:
             tokens, state.to_offer_tokens = state.to_offer_tokens, 0
             if paging.has_prefix(request, tokens) and state.has_its_weights():
                 state.offered = Ticket.issue(request, tokens, paging.lookahead_tokens, self._hisparse)
-                self._pin(Job(paging.to_hand_off(request, 0, tokens), state.offered.id))
+                offered = paging.to_hand_off(request, 0, tokens)
+                self._pin(Job(offered, state.offered.id, trace_headers=request.trace_headers))
         end = paging.final_tokens(request, computed_tokens)
         if end <= state.saved_tokens or not state.has_its_weights():
             return
@@ -314,7 +317,7 @@ class Scheduler:
             state.was_deferred = True
             return
         if pages := paging.to_save(request, state.saved_tokens, end):
-            self._pin(Job(pages, layerwise=self._settings.layerwise))
+            self._pin(Job(pages, layerwise=self._settings.layerwise, trace_headers=request.trace_headers))
         state.saved_tokens = end
 
     def _pin(self, job: Job) -> None:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from vllm.v1.kv_offload.base import Locality, LookupResult, Medium, OffloadingCo
 from vllm.v1.kv_offload.tiering import base
 from vllm.v1.request import Request
 
-from kvrouterd_client import Cache, Client, Status
+from kvrouterd_client import Cache, Client, Status, continue_trace
 from kvrouterd_client.connectors._core import Settings, Statistics, Tracker
 from kvrouterd_client.connectors._core_keys import from_offload_key, to_offload_key
 from kvrouterd_client.connectors._core_namespace import Namespace
@@ -92,6 +92,7 @@ class KvrouterdTier(base.SecondaryTierManager):
         self._loads: Tracker[int] = Tracker("load", self._statistics)
         self._stores: Tracker[int] = Tracker("store", self._statistics)
         self._requests: dict[str, _Request] = {}
+        self._trace_headers: dict[str, Mapping[str, str]] = {}
         self._asked: dict[int, tuple[_Request, int, list[bytes]]] = {}
         self._lookup_numbers = itertools.count()
         self._jobs: dict[int, _Job] = {}
@@ -104,12 +105,15 @@ class KvrouterdTier(base.SecondaryTierManager):
         request = callers_variable("request", Request)
         if self._reporter and request and (adapter := self._reporter.on_new_request(request)):
             req_context.set_state(adapter)
+        if request and request.trace_headers:
+            self._trace_headers[req_context.req_id] = request.trace_headers
         self._request(req_context)
         self._registrations.report_load(len(self._requests))
         return _RequestContext()
 
     def on_request_finished(self, req_context: Any) -> None:
         self._requests.pop(req_context.req_id, None)
+        self._trace_headers.pop(req_context.req_id, None)
         self._registrations.report_load(len(self._requests))
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
@@ -126,14 +130,15 @@ class KvrouterdTier(base.SecondaryTierManager):
         # What a preempted request has stored since its lookup is worth finding.
         for request_id in self._requests.keys() & context.preempted_req_ids:
             self._requests[request_id] = _Request(self._requests[request_id].hint)
-        for request in self._requests.values():
+        for request_id, request in self._requests.items():
             if not request.to_ask:
                 continue
             for group, (hashes, _) in _by_group(request.to_ask, itertools.count()).items():
                 number = next(self._lookup_numbers)
-                lookup = self._cache(group).start_lookup(
-                    hashes, self._settings.lookup_timeout, hint=request.hint
-                )
+                with continue_trace(self._trace_headers.get(request_id)):
+                    lookup = self._cache(group).start_lookup(
+                        hashes, self._settings.lookup_timeout, hint=request.hint
+                    )
                 self._lookups.add(number, lookup)
                 self._asked[number] = request, group, hashes
             request.to_ask = []
@@ -146,14 +151,15 @@ class KvrouterdTier(base.SecondaryTierManager):
             self._refused.append(base.JobResult(job_metadata.job_id, success=False))
             return
         for group, (hashes, rows) in self._begin(job_metadata, self._stores).items():
-            self._stores.add(
-                job_metadata.job_id, self._cache(group).store(hashes, rows, self._settings.store_timeout)
-            )
+            with continue_trace(self._trace_headers.get(job_metadata.req_context.req_id)):
+                store = self._cache(group).store(hashes, rows, self._settings.store_timeout)
+            self._stores.add(job_metadata.job_id, store)
 
     def submit_load(self, job_metadata: Any) -> None:
         settings, hint = self._settings, hint_of(job_metadata.req_context)
         for group, (hashes, rows) in self._begin(job_metadata, self._loads).items():
-            load = self._cache(group).load(hashes, rows, settings.load_timeout, settings.keep, hint=hint)
+            with continue_trace(self._trace_headers.get(job_metadata.req_context.req_id)):
+                load = self._cache(group).load(hashes, rows, settings.load_timeout, settings.keep, hint=hint)
             self._loads.add(job_metadata.job_id, load)
 
     def get_finished_jobs(self) -> list[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvrouterd_client import Cache, Client, Load, Status, Store
+from kvrouterd_client import Cache, Client, Load, Status, Store, continue_trace
 from kvrouterd_client.connectors._core import Settings, Statistics, Tracker
 from kvrouterd_client.connectors._core_namespace import Namespace
 from kvrouterd_client.connectors.vllm._messages import GroupShape, Job, Report, Step
@@ -54,28 +54,9 @@ class Worker:
         self._step = Step(step.namespace, dict(step.loads), dict(step.saves))
 
     def start_loads(self) -> None:
-        timeout = self._settings.load_timeout
         for request_id, job in self._step.loads.items():
-            self._loading[request_id] = job
-            tracker = self._takes if job.handoff else self._loads
-            tracker.add(request_id)
-            for shape, cache, pages in self._parts(job):
-                if job.handoff:
-                    take = cache.take(
-                        shape.handoff_id(job.handoff),
-                        [pages.blocks],
-                        tokens=pages.tokens,
-                        first_page=pages.first_page,
-                        timeout=timeout,
-                    )
-                    tracker.add(request_id, take)
-                    continue
-                load = cache.load(
-                    pages.hashes, [pages.blocks], timeout, self._settings.keep, job.layerwise, hint=job.hint
-                )
-                tracker.add(request_id, load)
-                if job.layerwise:
-                    self._layerwise_loads.append(load)
+            with continue_trace(job.trace_headers):
+                self._start_load(request_id, job)
         self._step.loads.clear()
 
     def wait_for_layer(self, name: str) -> None:
@@ -144,24 +125,51 @@ class Worker:
             if shape.group in job.groups:
                 yield shape, cache, job.groups[shape.group]
 
+    def _start_load(self, request_id: str, job: Job) -> None:
+        timeout = self._settings.load_timeout
+        self._loading[request_id] = job
+        tracker = self._takes if job.handoff else self._loads
+        tracker.add(request_id)
+        for shape, cache, pages in self._parts(job):
+            if job.handoff:
+                take = cache.take(
+                    shape.handoff_id(job.handoff),
+                    [pages.blocks],
+                    tokens=pages.tokens,
+                    first_page=pages.first_page,
+                    timeout=timeout,
+                )
+                tracker.add(request_id, take)
+                continue
+            load = cache.load(
+                pages.hashes, [pages.blocks], timeout, self._settings.keep, job.layerwise, hint=job.hint
+            )
+            tracker.add(request_id, load)
+            if job.layerwise:
+                self._layerwise_loads.append(load)
+
     def _start_saves(self, numbers: list[int]) -> None:
-        timeout = self._settings.store_timeout
         for number in numbers:
             job = self._step.saves.pop(number)
-            tracker = self._offers if job.handoff else self._stores
-            tracker.add(number)
-            for shape, cache, pages in self._parts(job):
-                if job.handoff:
-                    offer = cache.offer(
-                        shape.handoff_id(job.handoff),
-                        [pages.blocks],
-                        tokens=pages.tokens,
-                        ttl=self._settings.handoff_timeout,
-                        timeout=timeout,
-                    )
-                    tracker.add(number, offer)
-                    continue
-                store = cache.store(pages.hashes, [pages.blocks], timeout, job.layerwise)
-                tracker.add(number, store)
-                if job.layerwise:
-                    self._layerwise_stores.append((store, len(shape.layers)))
+            with continue_trace(job.trace_headers):
+                self._start_save(number, job)
+
+    def _start_save(self, number: int, job: Job) -> None:
+        timeout = self._settings.store_timeout
+        tracker = self._offers if job.handoff else self._stores
+        tracker.add(number)
+        for shape, cache, pages in self._parts(job):
+            if job.handoff:
+                offer = cache.offer(
+                    shape.handoff_id(job.handoff),
+                    [pages.blocks],
+                    tokens=pages.tokens,
+                    ttl=self._settings.handoff_timeout,
+                    timeout=timeout,
+                )
+                tracker.add(number, offer)
+                continue
+            store = cache.store(pages.hashes, [pages.blocks], timeout, job.layerwise)
+            tracker.add(number, store)
+            if job.layerwise:
+                self._layerwise_stores.append((store, len(shape.layers)))
