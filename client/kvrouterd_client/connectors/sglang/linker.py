@@ -4,6 +4,7 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import copy_context
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from kvrouterd_client.connectors.sglang._device import as_pool, device_pools, sl
 from kvrouterd_client.connectors.sglang._engine import Fleet, trailing_pages
 from kvrouterd_client.connectors.sglang._hints import hint_of
 from kvrouterd_client.connectors.sglang._hooks import watch_arrivals
+from kvrouterd_client.connectors.sglang._traces import Traces
 from kvrouterd_client.distributed import SplitLoad
 
 __all__ = ["KvrouterdLinker"]
@@ -103,13 +105,18 @@ class KvrouterdLinker(UnifiedCacheLinker):
         self._hints: OrderedDict[str, str] = OrderedDict()
         self._writer = ThreadPoolExecutor(1, "kvrouterd-offload")
         self._readers = ThreadPoolExecutor(_READ_THREADS, "kvrouterd-prefetch")
-        self._stop_watching = watch_arrivals(lambda request: self._keep_hint(request.rid, hint_of(request)))
+        self._traces = Traces()
+        self._stop_watching = watch_arrivals(self._on_arrival)
         self._fleet.start_reporting(params.page_size)
 
     def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
+        with self._traces.of(rid):
+            return self._look_up(rid, transfers)
+
+    def _look_up(self, rid: str, transfers: list[Any]) -> list[int]:
         hint = self._hints.get(rid)
         if getattr(self, "load_mode", None) == "prefetch":
-            return self._find(transfers, self._hint_for_prefetch(transfers, hint))
+            return self._find(transfers, self._prepare_prefetch(rid, transfers, hint))
         if not self._is_layerwise:
             return self._find(transfers, hint)
         # A waiting request is looked up at every step. Asking the node each time notices its death.
@@ -135,8 +142,9 @@ class KvrouterdLinker(UnifiedCacheLinker):
         if self._is_layerwise:
             self._queued[rid] = runs, self._promises.pop(rid, None)
             return True
-        if not self._copy_now(runs, self._hints.pop(rid, None)):
-            return False
+        with self._traces.of(rid):
+            if not self._copy_now(runs, self._hints.pop(rid, None)):
+                return False
         # SGLang holds the request as loading until its batch starts, or until it is cancelled.
         self._queued[rid] = [], None
         return True
@@ -152,16 +160,18 @@ class KvrouterdLinker(UnifiedCacheLinker):
             self._queued.clear()
         if not self._queued:
             return -1
-        queued, self._queued, index = self._queued.values(), {}, next(self._batches)
-        self._kept[index] = [promise for _, promise in queued if promise]
-        runs = [self._run(run) for each, _ in queued for run in each]
+        queued, self._queued, index = self._queued, {}, next(self._batches)
+        self._kept[index] = [promise for _, promise in queued.values() if promise]
+        runs = [(rid, self._run(run)) for rid, (each, _) in queued.items() for run in each]
         pools = self._fleet.pools
         # The client orders its copies after the current stream, and the forward may still use freed slots.
         with get_device_module().stream(self.forward_stream):
-            self.layer_done_counter.loads[index] = [
-                (self._start_load(name, hashes, slots), len(hashes), max(pools.by_name[name].layers))
-                for name, hashes, slots in runs
-            ]
+            loads = []
+            for rid, (name, hashes, slots) in runs:
+                with self._traces.of(rid):
+                    load = self._start_load(name, hashes, slots)
+                loads.append((load, len(hashes), max(pools.by_name[name].layers)))
+            self.layer_done_counter.loads[index] = loads
         return index
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
@@ -193,12 +203,15 @@ class KvrouterdLinker(UnifiedCacheLinker):
         self, rid: str, transfers: list[Any], peer_hint: str | None = None
     ) -> Future[list[int]]:
         """For the `prefetch` load mode, where a failed read is recomputed and nothing need be claimed."""
-        hint = self._hint_for_prefetch(transfers, self._hints.pop(rid, peer_hint))
-        return self._read(self._find, transfers, hint)
+        hint = self._prepare_prefetch(rid, transfers, self._hints.pop(rid, peer_hint))
+        with self._traces.of(rid):
+            return self._read(self._find, transfers, hint)
 
     def prefetch(self, transfers: list[Any]) -> Future[bool]:
         runs = self._group.resolve_transfers(transfers, allow_partial=True, allow_missing_kv=True)
-        return self._read(self._fetch, runs, self._ready(), self._hints.pop(transfers[0].keys[0], None))
+        key = transfers[0].keys[0]
+        with self._traces.of(key):
+            return self._read(self._fetch, runs, self._ready(), self._hints.pop(key, None))
 
     def reset(self) -> None:
         for rid in list(self._queued):
@@ -218,6 +231,10 @@ class KvrouterdLinker(UnifiedCacheLinker):
         self._readers.shutdown()
         self._fleet.close()
 
+    def _on_arrival(self, request: Any) -> None:
+        self._keep_hint(request.rid, hint_of(request))
+        self._traces.note(request)
+
     def _keep_hint(self, key: str, hint: str | None) -> None:
         self._hints.pop(key, None)
         if hint is not None:
@@ -225,9 +242,10 @@ class KvrouterdLinker(UnifiedCacheLinker):
         if len(self._hints) > _MAX_HINTS:
             self._hints.popitem(last=False)
 
-    def _hint_for_prefetch(self, transfers: list[Any], hint: str | None) -> str | None:
+    def _prepare_prefetch(self, rid: str, transfers: list[Any], hint: str | None) -> str | None:
         # The read that follows the lookup has no request id.
         self._keep_hint(transfers[0].keys[0], hint)
+        self._traces.alias(transfers[0].keys[0], rid)
         return hint
 
     def _copy_now(self, runs: list[Any], hint: str | None) -> bool:
@@ -286,7 +304,8 @@ class KvrouterdLinker(UnifiedCacheLinker):
 
     def _read(self, function: Any, *arguments: Any) -> Future[Any]:
         self._reads = [read for read in self._reads if not read.done()]
-        self._reads.append(self._readers.submit(function, *arguments))
+        # The context holds the request's trace.
+        self._reads.append(self._readers.submit(copy_context().run, function, *arguments))
         return self._reads[-1]
 
     def _store(self, runs: list[Any], ready: Sequence[Any]) -> bool:
