@@ -14,7 +14,7 @@ export KVROUTERD_CUDA=${KVROUTERD_CUDA:-${installed:-13}}
 [[ $KVROUTERD_CUDA = "${installed:-$KVROUTERD_CUDA}" ]] ||
   { echo "$prefix is for CUDA $installed: remove it, or choose another PREFIX" >&2 && exit 1; }
 
-packages=(python=3.12 pip ucx=1.22) requirements=("${source}[gateway]")
+packages=(python=3.12 pip ucx=1.22) requirements=("${source}[gateway,object-store,tracing]")
 if [[ $# = 2 ]]; then
   # torch, UCXX and the runtime must be for one CUDA. PyPI's last torch for CUDA 12 is 2.10.
   packages+=(cuda-cudart "cuda-version=$KVROUTERD_CUDA")

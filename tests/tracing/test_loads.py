@@ -83,6 +83,19 @@ def test_the_pool_and_the_disk_are_named(collector, nodes, connect):
     assert stage.attributes == {"status": "ok", "from_disk": True, "pages": 2}
 
 
+def test_the_object_store_is_named(collector, nodes, cluster, connect, tmp_path):
+    flag = f"--object-store=file://{tmp_path}"
+    (first := cluster.node(16 * MIB, None, flag)).wait_ready()
+    writer = Engine(connect(first), 2)
+    writer.cache.pin(hashes := writer.publish(2), 60).result()
+    eventually(lambda: first.metric("kvrouterd_object_store_pages") == 2)
+    (second := cluster.node(16 * MIB, None, flag)).wait_ready()
+    reader = Engine(connect(second), 2)
+    reader.wait_for(hashes)
+    span = traced_load(collector, reader, hashes).one(*LOAD, "node.source.object_store")
+    assert (span.attributes["pages"], span.attributes["peer"]) == (2, f"file://{tmp_path}")
+
+
 def test_each_peer_has_a_span_and_a_node_that_does_not_trace_still_serves(collector, nodes, connect):
     first, second, reader = (Engine(connect(node), 4) for node in (nodes.owner, nodes.plain, nodes.reader))
     hashes = new_hashes(4)

@@ -4,6 +4,7 @@ from kvrouterd.node.load import messages as m
 from kvrouterd.node.load.machine import LoadMachine, State, Terms
 from kvrouterd.node.load.pieces import ClaimedPiece
 from kvrouterd.node.memory.memory import Memory
+from kvrouterd.node.routing.owners import OBJECT_STORE
 from kvrouterd_client._protocol.generated import peer_pb2
 from kvrouterd_client._protocol.spans import NO_SPAN, Span
 
@@ -79,7 +80,8 @@ class TracedMachine(LoadMachine):
     def _describe(self, piece: ClaimedPiece, span: Span) -> None:
         batch = piece.batch
         if batch.link:
-            source = "peer" if self._has_pulled else "shared"
+            pulled_from = "object_store" if batch.link.incarnation == OBJECT_STORE else "peer"
+            source = pulled_from if self._has_pulled else "shared"
             span.set(peer=batch.link.address)
         elif batch.origin is not None and self._memory.on_disk(batch.origin[:1]).any():
             source = "disk"
