@@ -184,7 +184,8 @@ def say_matches(models: Iterable[Any], name: str, given_tenant: str | None) -> N
         click.echo(printable(f"matched {describe(model, tenant)}"), err=True)
 
 
-def run_calls(method: str, requests: list[Any], done: str, node: str, timeout: float, as_json: bool) -> None:
+def run_calls(method: str, requests: list[Any], done: str, node: str, timeout: float, as_json: bool) -> int:
+    """Returns the pages that the calls counted."""
     results = [from_outcome(call_node(node, method, each, timeout).outcome) for each in requests]
     # A revision that has never computed the prompt is no failure if another has.
     results = [each for each in results if each.pages or each.status != "miss"] or results
@@ -194,3 +195,4 @@ def run_calls(method: str, requests: list[Any], done: str, node: str, timeout: f
     click.echo(json.dumps(dataclasses.asdict(result)) if as_json else f"{result.pages} pages {done}")
     if result.status != "ok":
         raise click.ClickException(f"{result.status}: {result.detail}")
+    return result.pages

@@ -73,6 +73,8 @@ def quota(tenant: str, size: int, node: str, timeout: float, as_json: bool) -> N
         return
     used, limit = map(values.rounded_size, (answer.used_bytes, size))
     click.echo(f"tenant {name} uses {used} of {limit}, and {answer.evicted_pages} pages were evicted")
+    if not (answer.used_bytes or answer.evicted_pages):
+        click.echo("it has no pages on this node: `kvrouterd status` lists the tenants that do", err=True)
     if answer.used_bytes > size:
         click.echo("the rest is pinned or in use: see `kvrouterd pins`")
 
@@ -125,4 +127,5 @@ def clear(model: str, tenant: str | None, namespace: bytes, **call: Any) -> None
     requests = [
         control_pb2.ClearRequest(model=each.model, tenant=each.tenant, namespace=namespace) for each in models
     ]
-    run_calls("Clear", requests, "dropped", **call)
+    if not run_calls("Clear", requests, "dropped", **call) and namespace:
+        click.echo(f"the model has no pages in namespace {namespace.hex()}: see `kvrouterd status`", err=True)

@@ -29,9 +29,14 @@ class Faults:
         self._pools = pools
         self._transports = transports
         self._inodes: dict[Path, int | None] = {}
+        self._restart_inodes: dict[Path, int | None] = {}
 
     def watch_files(self) -> None:
         self._inodes = {path: _inode(path) for path in (self._settings.socket, self._pools.host.path)}
+        # The node has these open, so only its next run would miss them.
+        paths = [ledger.path for ledger in self._pools.ledgers.values()]
+        paths += [self._pools.disk.ledger.path.with_suffix(".pool")] if self._pools.disk else []
+        self._restart_inodes = {path: _inode(path) for path in paths}
 
     def lost_file(self) -> str:
         """Only a restart mends this, so it also fails the health checks."""
@@ -45,6 +50,11 @@ class Faults:
         if what := self.lost_file():
             fix = "Restart the node. If a logout empties /dev/shm, use a system user, or RemoveIPC=no."
             yield Problem(kind="state_deleted", what=what, fix=fix)
+        for path, inode in self._restart_inodes.items():
+            if _inode(path) != inode:
+                what = f"{path} was deleted or replaced, so that pool's pages will not survive a restart"
+                fix = "Drain the node before its next restart, and keep cleaners out of that folder."
+                yield Problem(kind="state_deleted", what=what, fix=fix)
         for what, fix in unreachable_for_others(
             [settings.state_dir, settings.socket.parent], settings.file_mode
         ):

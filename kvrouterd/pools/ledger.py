@@ -87,6 +87,7 @@ class Ledger:
         self, stem: Path, pool_id: int, run: Callable[[Callable[[], object]], object], max_records: int
     ) -> None:
         path, self._shelves = stem.with_suffix(".pages"), stem.with_suffix(".shelves")
+        self.path = path
         header = _header(pool_id)
         data = path.read_bytes() if path.exists() else b""
         if not (data and has_format(path, data, MAGIC, FORMAT_VERSION) and data.startswith(header)):

@@ -103,6 +103,16 @@ def test_a_deleted_file_fails_the_health_checks_and_is_named(cluster, name):
         assert result.exit_code == 1 and f"{name} was deleted" in result.stdout
 
 
+@pytest.mark.parametrize("name", ["host.pages", "disk.pages", "disk.pool"])
+def test_a_deleted_file_that_only_a_restart_needs_is_named(cluster, tmp_path, name):
+    node = cluster.node(MIB, None, f"--disk-pool={tmp_path}=8MiB")
+    node.wait_ready()
+    assert "state_deleted" not in problems("--node", node.listen)
+    ((tmp_path if name.startswith("disk") else node.folder) / name).unlink()
+    assert f"{name} was deleted" in problems("--node", node.listen)["state_deleted"]
+    assert command("health", "--http", node.http).exit_code == 0
+
+
 def test_ucx_without_a_network_is_named(cluster, monkeypatch):
     monkeypatch.undo()  # UCX reads its variables as it loads.
     monkeypatch.setenv("UCX_NET_DEVICES", "mlx5_99:1")

@@ -58,6 +58,7 @@ def test_commands_take_the_name_that_people_use(cluster, connect):
         unknown = on(a, *arguments, "--model=org/mm")
         assert unknown.exit_code == 1
         assert all(each in unknown.stderr for each in ("org/m@1,", "org/m@2 of --tenant red", "or org/t"))
+    assert "no pages in namespace 0123abcd" in on(a, "clear", "--model=org/t", "--namespace=0123abcd").stderr
     assert on(a, "clear", "--model=org/t").stdout == "1 pages dropped\n"
     assert on(a, "clear", "--model=org/m@1", "--tenant=").stdout == "2 pages dropped\n"
     cleared = on(a, "clear", "--model=org/m")
@@ -103,7 +104,9 @@ def test_a_quota_changes_while_the_node_runs(cluster, connect):
         8,
     ]
     assert summary(red.store(new_hashes(8))) == (4, "full")
-    assert on(node, "quota", "red", "384KiB").exit_code == 0
+    assert "no pages on this node" in on(node, "quota", "rde", "384KiB").stderr
+    raised = on(node, "quota", "red", "384KiB")
+    assert (raised.exit_code, raised.stderr) == (0, "")
     assert summary(red.store(new_hashes(8))) == (6, "full")
     assert on(node, "quota", "red", "none").stdout == "tenant 'red' has no quota\n"
     red.publish(8)
