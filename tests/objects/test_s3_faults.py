@@ -1,13 +1,15 @@
-"""A real S3 server that is frozen, killed or refusing, and a writer that is killed."""
+"""A real S3 server that is frozen, killed, throttling or refusing, and a writer that is killed."""
 
+import http.client
 import socket
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.objects.test_tier import pin, problems, start, stored
-from tests.support import MIB, Engine, claimed, eventually, frozen, kill, summary
+from tests.support import MIB, Engine, claimed, command, eventually, frozen, kill, summary
 
 pytestmark = pytest.mark.s3
 
@@ -55,6 +57,96 @@ def proxy(s3, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
     yield proxy
     proxy.close()
+
+
+class RefusingHandler(BaseHTTPRequestHandler):
+    """Passes a request on to the server, unless `refusal` gives a status and an S3 error code for it."""
+
+    def answer(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if refusal := self.server.refusal(self.command, self.path):
+            status, headers, data = refusal[0], [], f"<Error><Code>{refusal[1]}</Code></Error>".encode()
+        else:
+            with closing(http.client.HTTPConnection(self.server.target, timeout=60)) as server:
+                server.request(self.command, self.path, body, dict(self.headers))
+                response = server.getresponse()
+                status, headers, data = response.status, response.getheaders(), response.read()
+        self.send_response_only(status)
+        for name, value in headers:
+            if name.lower() not in ("content-length", "transfer-encoding"):
+                self.send_header(name, value)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        with suppress(OSError):
+            self.wfile.write(data)
+
+    do_GET = do_PUT = do_POST = do_DELETE = answer
+
+
+@pytest.fixture
+def gate(s3, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), RefusingHandler) as gate:
+        gate.target, gate.refusal = s3.server.endpoint.removeprefix("http://"), lambda *_: None
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{gate.server_port}")
+        threading.Thread(target=gate.serve_forever, daemon=True).start()
+        yield gate
+        gate.shutdown()
+
+
+def degraded(node):
+    return node.metric("kvrouterd_object_store_degraded")
+
+
+def test_a_throttling_server_is_a_miss_and_a_problem_until_it_relents(cluster, connect, s3, gate):
+    first = start(cluster, s3)
+    writer = Engine(connect(first), 4)
+    hashes = pin(writer, 4)
+    first.stop()
+    node = start(cluster, s3)
+    reader, local = Engine(connect(node), 4), Engine(connect(node), 4)
+    reader.wait_for(hashes)
+    gate.refusal = lambda *_: (503, "SlowDown")
+    result = reader.load(hashes, timeout=60).result()
+    assert summary(result) == (0, "unavailable") and "SlowDown" in result.detail
+    assert summary(local.load(pin(local, 4))) == (4, "ok") and reader.cache.lookup(hashes).pages == 0
+    eventually(lambda: node.metric("kvrouterd_object_store_calls_total", op="write", outcome="error"))
+    assert degraded(node) and "503 Service Unavailable (SlowDown)" in problems(node)["object_store"]
+    assert "SlowDown" in command("clear", "--model=other", "--node", node.address).output
+    gate.refusal = lambda *_: None
+    eventually(lambda: stored(node) == 8 and not degraded(node), 60)
+    assert summary(reader.load(hashes)) == (4, "ok") and reader.has_pages_of(writer, 4)
+
+
+def test_a_full_store_is_still_read(cluster, connect, s3, gate):
+    first = start(cluster, s3)
+    hashes = pin(writer := Engine(connect(first), 4), 4)
+    first.stop()
+    gate.refusal = lambda method, _: method == "PUT" and (507, "XMinioStorageFull")
+    node = start(cluster, s3)
+    pin(reader := Engine(connect(node), 4), 4)
+    eventually(lambda: degraded(node))
+    assert "StorageFull" in problems(node)["object_store"]
+    assert summary(reader.load(hashes)) == (4, "ok") and reader.has_pages_of(writer, 4)
+
+
+def test_one_object_that_cannot_be_read_costs_only_its_own_pages(cluster, connect, s3, gate):
+    first = start(cluster, s3)
+    writer = Engine(connect(first), 4)
+    archived = pin(writer, 4)
+    eventually(lambda: stored(first) == 4)
+    (name,) = s3.sizes()
+    hashes = pin(writer, 4)
+    first.stop()
+    earlier = start(cluster, s3)
+    eventually(lambda: stored(earlier) == 8)
+    gate.refusal = lambda _, path: path.endswith(name) and (403, "InvalidObjectState")
+    assert summary(Engine(connect(earlier), 4).load(archived)) == (0, "unavailable")
+    for node in (earlier, start(cluster, s3)):
+        reader = Engine(connect(node), 4)
+        reader.wait_for(hashes)
+        assert summary(reader.load(archived)) == (0, "miss")
+        assert summary(reader.load(hashes)) == (4, "ok") and reader.has_pages_of(writer, 4)
+        assert "InvalidObjectState" in problems(node)["object_store"]
 
 
 def test_a_writer_killed_in_mid_upload_leaves_no_object(cluster, connect, s3, proxy):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -44,6 +45,8 @@ class Catalog:
         # Why the store is not being read. Only a listing that succeeds clears it.
         self.failure = ""
         self.delete_failure = ""
+        # By name, why an object's header could not be read. The others are served all the same.
+        self.unreadable: dict[str, str] = {}
         self._bucket = bucket
         self._limits = limits
         # By shelf id and page hash: the object, and the page's number in it.
@@ -144,7 +147,12 @@ class Catalog:
                     self.forget(name)
             excess = await self.enforce_limits(listing)
             new = [each for each in listing if each.name not in self.objects and each.name not in excess]
-            await _for_each(sorted(new, key=lambda each: -each.written_unix_s), self._read_header)
+            self.unreadable = {
+                each.name: self.unreadable[each.name] for each in new if each.name in self.unreadable
+            }
+            new.sort(key=lambda each: (each.name in self.unreadable, -each.written_unix_s))
+            with suppress(BucketError):
+                await _for_each(new, self._read_header)
             if self.failure:
                 log.info("the object store is being read again")
             self.failure = ""
@@ -168,18 +176,23 @@ class Catalog:
         except ValueError as error:
             log.warning("object %s is ignored: %s", listed.name, error)
             self.add(listed, None)
+        except BucketError as error:
+            if not self.unreadable:
+                log.warning("object %s is left out for now: %s", listed.name, error)
+            self.unreadable[listed.name] = str(error)
+            raise
+        self.unreadable.pop(listed.name, None)
 
 
 async def _for_each(items: Sequence[Item], call: Callable[[Item], Awaitable[None]]) -> None:
-    """In order, several at a time. It stops at the first error."""
+    """In order, several at a time. Each error ends one of the callers, so a failing store gets few calls."""
     waiting = iter(items)
     errors: list[BucketError] = []
 
     async def work() -> None:
         try:
             for item in waiting:
-                if not errors:
-                    await call(item)
+                await call(item)
         except BucketError as error:
             errors.append(error)
 

@@ -135,6 +135,9 @@ class ObjectLink:
         except MissingObjectError:
             self._catalog.forget(name)
         except BucketError as error:
+            if not self.failure:
+                # The fault may be this object's alone, and must not recur. The next listing examines it.
+                self._catalog.forget(name)
             self._catalog.fail(str(error))
         except ValueError as error:
             self._discard(name, str(error))

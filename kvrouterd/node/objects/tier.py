@@ -36,9 +36,10 @@ class ObjectTier:
 
     def failures(self) -> Iterator[str]:
         # Asking is a reason to look again, or a store that has recovered would stay a problem while idle.
-        if self.catalog.failure:
-            self.catalog.refresh_if_stale()
-        return filter(None, (self.catalog.failure, self.writer.failure, self.catalog.delete_failure))
+        catalog = self.catalog
+        if read_failure := catalog.failure or next(iter(catalog.unreadable.values()), ""):
+            catalog.refresh_if_stale()
+        return filter(None, (read_failure, self.writer.failure, catalog.delete_failure))
 
     def forget(self, request: ClearRequest) -> int:
         """Stops reading and writing a model's pages. Returns how many this node knew to be stored."""
