@@ -111,10 +111,20 @@ def test_a_throttling_server_is_a_miss_and_a_problem_until_it_relents(cluster, c
     assert summary(local.load(pin(local, 4))) == (4, "ok") and reader.cache.lookup(hashes).pages == 0
     eventually(lambda: node.metric("kvrouterd_object_store_calls_total", op="write", outcome="error"))
     assert degraded(node) and "503 Service Unavailable (SlowDown)" in problems(node)["object_store"]
-    assert "SlowDown" in command("clear", "--model=other", "--node", node.address).output
     gate.refusal = lambda *_: None
     eventually(lambda: stored(node) == 8 and not degraded(node), 60)
     assert summary(reader.load(hashes)) == (4, "ok") and reader.has_pages_of(writer, 4)
+
+
+def test_a_clear_that_is_throttled_fails(cluster, connect, s3, gate):
+    node = start(cluster, s3)
+    pin(Engine(connect(node), 4), 4)
+    eventually(lambda: stored(node) == 4)
+    gate.refusal = lambda method, _: method != "GET" and (503, "SlowDown")
+    result = command("clear", "--model=test", "--node", node.address)
+    assert result.exit_code and "SlowDown" in result.output and len(s3.sizes()) == 1
+    gate.refusal = lambda *_: None
+    assert command("clear", "--model=test", "--node", node.address).exit_code == 0 and not s3.sizes()
 
 
 def test_a_full_store_is_still_read(cluster, connect, s3, gate):
@@ -160,6 +170,23 @@ def test_a_writer_killed_in_mid_upload_leaves_no_object(cluster, connect, s3, pr
     later = pin(reader, 1)
     eventually(lambda: stored(other) == 1, 60)
     assert len(s3.sizes()) == 1 and summary(reader.load(hashes)) == (0, "miss") and later
+
+
+@pytest.mark.parametrize("is_cleared", [False, True], ids=["evicted", "cleared"])
+def test_only_a_clear_takes_back_an_upload(cluster, connect, s3, proxy, is_cleared):
+    node = start(cluster, s3, pool_bytes=32 * MIB)
+    writer, other = Engine(connect(node), 1, 4 * MIB), Engine(connect(node), 8, 4 * MIB, model="other")
+    assert summary(writer.load(writer.publish(1))) == (1, "ok") and proxy.is_halfway.wait(60)
+    if is_cleared:
+        assert command("clear", "--model=test", "--node", node.address).exit_code == 0 and writer.publish(1)
+    else:
+        eventually(lambda: claimed(node) == 0)
+        other.publish(8)
+    proxy.may_go_on.set()
+    # Objects are written one at a time, so this one marks the end of the first.
+    pin(Engine(connect(node), 4, model="marker"), 4)
+    eventually(lambda: stored(node) >= 4)
+    assert len(s3.sizes()) == (1 if is_cleared else 2)
 
 
 def test_a_server_killed_in_mid_upload_gets_the_object_once_it_is_back(cluster, connect, s3, proxy):

@@ -292,6 +292,8 @@ class ControlService(Steering):
                 memory.drop(rows)
                 outcome.pages += len(rows)
                 await asyncio.sleep(0)
+        if self._objects:
+            self._objects.forget(request)  # A load may have reused the last pages meanwhile.
         if not request.this_node_only:
             await self._fleet.clear(request, outcome, deadline_s)
             if self._objects:

@@ -54,6 +54,8 @@ class Writer:
         self._bytes_per_s = bytes_per_s
         # In the order of their use, which keeps a prefix together. Shelves take turns.
         self._waiting: dict[Shelf, dict[bytes, None]] = {}
+        # The shelf of the object that is being written, unless it has been cleared since.
+        self._writing: Shelf | None = None
         self._task: asyncio.Task[None] | None = None
         self._resting_until_s = 0.0
 
@@ -70,6 +72,8 @@ class Writer:
     def cancel(self, is_cleared: Callable[[ShelfSpec], bool]) -> None:
         for shelf in [each for each in self._waiting if is_cleared(each.spec)]:
             self.waiting_pages -= len(self._waiting.pop(shelf))
+        if self._writing is not None and is_cleared(self._writing.spec):
+            self._writing = None
 
     async def flush(self, timeout_s: float) -> None:
         """For a stop. It gives up at once on a store that is failing."""
@@ -87,10 +91,10 @@ class Writer:
                 if self._waiting:
                     await self._write_one(next(iter(self._waiting)))
         finally:
-            self._task = None
+            self._task = self._writing = None
 
     async def _write_one(self, shelf: Shelf) -> None:
-        waiting = self._waiting.pop(shelf)
+        self._writing, waiting = shelf, self._waiting.pop(shelf)
         hashes = list(islice(waiting, min(_OBJECT_PAGES, max(1, _OBJECT_BYTES // shelf.page_bytes))))
         for page_hash in hashes:
             del waiting[page_hash]
@@ -114,8 +118,8 @@ class Writer:
         self.failure = ""
         self.written_bytes += len(data)
         self._catalog.add(Listed(name, len(data), time.time()), header)
-        # `clear` empties the shelf, and its deletions may have come before this object.
-        if not shelf.row_by_hash:
+        # The deletions of a `clear` may have come before this object.
+        if self._writing is None:
             with suppress(BucketError):
                 await self._catalog.delete([name])
         if not self._waiting:
