@@ -2,7 +2,19 @@
 
 import pytest
 
-from tests.support import MIB, PAGE_BYTES, Engine, eventually, new_hashes, pool_pages, restart, summary
+from kvrouterd_client._protocol.generated import engine_pb2
+from kvrouterd_client._protocol.wire import join_hashes, unpack_integers
+from tests.support import (
+    MIB,
+    PAGE_BYTES,
+    Engine,
+    RawSession,
+    eventually,
+    new_hashes,
+    pool_pages,
+    restart,
+    summary,
+)
 
 CHATS, TURNS = 32, 16
 POOL_BYTES = CHATS * TURNS * PAGE_BYTES
@@ -41,6 +53,23 @@ def test_large_pages_move_small_ones_aside_which_stay_intact_across_a_kill(clust
     assert intact_pages(node, connect, small, chats) == left
     assert summary(Engine(connect(node), pages, 3 * MIB, model="large").load(hashes)) == (pages, "ok")
     assert node.metric("kvrouterd_checksum_failures_total") == 0
+
+
+def test_a_seal_that_comes_while_room_is_being_made_gets_that_room(cluster, connect):
+    node = cluster.node(160 * MIB, None)
+    node.wait_ready()
+    Engine(connect(node), 64, MIB).publish(64)
+    with RawSession(node) as session:
+        session.tell(0, stream_pages=True)
+        session.ask(1, register=engine_pb2.Register(shard={"count": 1}, band_bytes=[9 * MIB]))
+        session.tell(
+            2, store=engine_pb2.Store(shelf=1, hashes=join_hashes(new_hashes(17)), timeout_ms=60_000)
+        )
+        # Its answer shows that the node has begun on the store.
+        session.ask(3, register=engine_pb2.Register(shard={"count": 1}, band_bytes=[4]))
+        reserved = session.ask(2, seal=engine_pb2.Seal(first_page=0)).reserved
+        assert len(unpack_integers(reserved.positions)) == 17
+        session.ask(2, finish=engine_pb2.Finish(status="STATUS_CANCELLED"))
 
 
 def test_over_tcp_a_prefix_in_a_few_runs_is_sent_without_packing(cluster, connect):

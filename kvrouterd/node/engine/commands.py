@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Coroutine
+from contextlib import ExitStack
 from functools import partial
 from itertools import repeat
 from operator import contains
@@ -212,8 +213,12 @@ class Commands:
             store.shed |= not kept_up
             self._tell(operation, reserved=store.reserved(self._generation))
 
-        async def begin_with_room(hashes: list[bytes]) -> None:
-            kept_up = await make_room(memory, shelf, hashes, region, timeout_s / 2)
+        def begin_early(room: ExitStack) -> None:
+            room.close()
+            begin()
+
+        async def begin_with_room(hashes: list[bytes], room: ExitStack) -> None:
+            kept_up = await make_room(memory, shelf, hashes, region, timeout_s / 2, room)
             del self._waits[operation], self._waiting_stores[operation]
             try:
                 begin(kept_up)
@@ -224,8 +229,8 @@ class Commands:
         if slots is None and needs_room(memory, shelf, most_pages, region):
             hashes = split_hashes(request.hashes)
             if needs_room(memory, shelf, int(np.count_nonzero(shelf.find(hashes) == ABSENT)), region):
-                self._waits[operation] = spawn(begin_with_room(hashes))
-                self._waiting_stores[operation] = begin
+                self._waits[operation] = spawn(begin_with_room(hashes, room := ExitStack()))
+                self._waiting_stores[operation] = partial(begin_early, room)
                 return
         begin()
 

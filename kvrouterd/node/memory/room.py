@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from kvrouterd.node.memory.memory import Memory
 from kvrouterd.store.budgets import Region
@@ -26,9 +27,12 @@ def needs_room(memory: Memory, shelf: Shelf, pages: int, region: Region) -> bool
 
 
 async def make_room(
-    memory: Memory, shelf: Shelf, hashes: Sequence[bytes], region: Region, patience_s: float
+    memory: Memory, shelf: Shelf, hashes: Sequence[bytes], region: Region, patience_s: float, held: ExitStack
 ) -> bool:
-    """Returns False if a lower tier did not keep up. The room lasts until the caller next awaits."""
+    """Returns False if a lower tier did not keep up. The room lasts until the caller next awaits.
+
+    Meanwhile `held` claims it, so a caller that cancels this can close `held` and use the room at once.
+    """
     store, loop = memory.store, asyncio.get_running_loop()
     deadline_s, rows = loop.time() + patience_s, shelf.find(hashes)
     present = rows[rows != ABSENT]
@@ -37,8 +41,9 @@ async def make_room(
         return await memory.make_room(region, missing * shelf.page_bytes, patience_s)
     # The prefix's head must not make room for its tail.
     store.claim(present)
-    held, spills = [present], memory.has_tier_below(region)
-    try:
+    held.callback(memory.release, present)
+    spills = memory.has_tier_below(region)
+    with held:
         if spills and store.placeable_pages(shelf, missing, region) < missing:
             # The pages that are on their way down are claimed, and may lie all over the pool.
             await memory.make_room(region, region.headroom_bytes, patience_s)
@@ -49,9 +54,10 @@ async def make_room(
         while not memory.space_queue.has_blocked:
             if not (pages := min(missing, step_pages, memory.spare_pages(shelf))):
                 break
-            held.append(memory.reserve(shelf, pages, region, may_evict=not spills))
-            missing -= len(held[-1])
-            short_bytes = (pages - len(held[-1])) * shelf.page_bytes
+            rows = memory.reserve(shelf, pages, region, may_evict=not spills)
+            held.callback(memory.release, rows)
+            missing -= len(rows)
+            short_bytes = (pages - len(rows)) * shelf.page_bytes
             spill_limit_bytes -= short_bytes
             if not short_bytes:
                 await asyncio.sleep(0)
@@ -62,6 +68,3 @@ async def make_room(
             ):
                 return False
         return True
-    finally:
-        for rows in held:
-            memory.release(rows)
