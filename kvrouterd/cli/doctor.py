@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import secrets
 import socket
 import sys
@@ -164,16 +165,19 @@ def _check_tcp_port(settings: NodeSettings, is_running: bool) -> Finding:
 
 
 async def _check_object_store(url: str) -> Finding:
-    """Writes, reads and deletes a small object beside the node's own."""
+    """Writes, reads and deletes a small object. It makes no folder, since the node's user must own those."""
     try:
         check_installed()
         from kvrouterd.pools.objects.bucket import Bucket, BucketError
 
-        bucket, name = Bucket(url), f"doctor/{secrets.token_hex(8)}"
+        bucket, name = Bucket(url), f"doctor-{secrets.token_hex(8)}"
     except StartupError as error:
         return Finding("objects", "fail", str(error), OBJECT_STORE_FIX)
     try:
         async with asyncio.timeout(2 * TIMEOUT_S):
+            if bucket.folder and not await asyncio.to_thread(os.path.lexists, bucket.folder):
+                what = f"the object store's folder {bucket.folder} does not exist, and a node will create it"
+                return Finding("objects", "warn", what, "If it is on a shared file system, mount that first.")
             await bucket.list("doctor")
             await bucket.write(name, b"kvrouterd")
             await bucket.read(name, 0, 1)

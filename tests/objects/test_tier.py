@@ -190,10 +190,17 @@ def test_a_folder_that_fails_is_a_miss_and_a_problem_until_it_is_back(cluster, c
     eventually(lambda: node.metric("kvrouterd_object_store_degraded") == 1)
     assert str(folder.path) in problems(node)["object_store"]
     own = f"--state-dir={cluster.folder}/doctor", f"--listen={node.listen}", "--transport=tcp", "--tcp-port=0"
-    findings = json.loads(command("doctor", "--json", folder.flag, *own).stdout)
-    assert [each["level"] for each in findings if each["check"] == "objects"] == ["fail"]
+
+    def doctor(flag):
+        findings = json.loads(command("doctor", "--json", flag, *own).stdout)
+        return [each["level"] for each in findings if each["check"] == "objects"]
+
+    assert doctor(folder.flag) == ["fail"]
     folder.path.unlink()
+    # It often runs as root, so a folder that it made would be closed to the node.
+    assert doctor(f"{folder.flag}-typo") == ["warn"] and not Path(f"{folder.path}-typo").exists()
     eventually(lambda: stored(node) == 4 and not node.metric("kvrouterd_object_store_degraded"), 60)
+    assert doctor(folder.flag) == ["ok"] and [each.name for each in folder.path.iterdir()] == ["v1"]
 
 
 def test_format_1_opens(cluster, connect, folder):

@@ -48,9 +48,9 @@ class Bucket:
         self.url = url
         # By operation and "ok" or "error".
         self.calls: Counter[tuple[str, str]] = Counter()
-        self._folder = Path(url.removeprefix("file://")) if url.startswith("file://") else None
+        self.folder = Path(url.removeprefix("file://")) if url.startswith("file://") else None
         self._store: Any = None
-        if not self._folder:
+        if not self.folder:
             endpoints = (
                 os.environ.get(name, "")
                 for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
@@ -95,7 +95,7 @@ class Bucket:
 
     def delete_abandoned_uploads(self, folder: str) -> None:
         """Blocks. In a folder, a writer that died leaves a file that no listing shows."""
-        for path in self._folder.glob(f"{folder}/*/*/*.kvo#*") if self._folder else ():
+        for path in self.folder.glob(f"{folder}/*/*/*.kvo#*") if self.folder else ():
             with suppress(OSError):
                 if path.stat().st_mtime < time.time() - _ABANDONED_S:
                     path.unlink()
@@ -103,7 +103,7 @@ class Bucket:
     async def _open(self, operation: str) -> Any:
         """A shared file system may be absent or hung at the start, so it is opened late and on a thread."""
         if self._store is None:
-            self._store = await self._call(operation, asyncio.to_thread(LocalStore, self._folder, mkdir=True))
+            self._store = await self._call(operation, asyncio.to_thread(LocalStore, self.folder, mkdir=True))
         return self._store
 
     async def _call(self, operation: str, call: Awaitable[Answer]) -> Answer:
