@@ -1,5 +1,7 @@
 """Objects, and which of them are over a limit."""
 
+import asyncio
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -70,9 +72,22 @@ def test_the_oldest_objects_are_over_a_size_an_age_or_a_tenants_quota():
     listing.append(Listed("v1/somebody/elses/file", 1000, 0))
 
     def excess(size_bytes=1000, age_s=1000, **quotas):
-        over = Limits(size_bytes, age_s, lambda: quotas).excess(listing, 6)
+        over = asyncio.run(Limits(size_bytes, age_s, lambda: quotas).excess(listing, 6))
         return [number for number, each in enumerate(listing) if each.name in over]
 
     assert excess() == []
     assert excess(size_bytes=45) == excess(age_s=4.5) == [0, 1]
     assert excess(b=10) == excess(size_bytes=40, b=10) == [1, 3]
+
+
+def test_the_event_loop_runs_while_a_large_store_is_held_to_its_limits():
+    async def turns():
+        listing = [Listed(NAME, 10, time_s) for time_s in range(10_000)]
+        task, count = asyncio.create_task(Limits(1000, 1e9, dict).excess(listing, 0)), 0
+        while not task.done():
+            count += 1
+            await asyncio.sleep(0)
+        assert len(task.result()) == 9900
+        return count
+
+    assert asyncio.run(turns()) >= 10

@@ -128,7 +128,7 @@ class Catalog:
     async def enforce_limits(self, listing: Sequence[Listed] | None = None) -> set[str]:
         """Returns the objects that were over a limit. A node that may not delete still leaves them unread."""
         listing = [each.listed for each in self.objects.values()] if listing is None else listing
-        excess = self._limits.excess(listing, time.time())
+        excess = await self._limits.excess(listing, time.time())
         try:
             await self.delete(excess)
             self.delete_failure = ""
@@ -139,7 +139,7 @@ class Catalog:
     async def _refresh(self) -> None:
         started_s, rest_s = time.monotonic(), _STALE_S
         try:
-            listing = [each for each in await self._bucket.list(ROOT) if Key.parse(each.name)]
+            listing = await self._bucket.list(ROOT)
             rest_s = max(_STALE_S, _STALE_FACTOR * (time.monotonic() - started_s))
             for name in self.objects.keys() - {each.name for each in listing}:
                 # Otherwise this node wrote it during the listing.
