@@ -225,6 +225,8 @@ def fixture_pages():
     ("flags", "cause"),
     [
         (["--object-store=https://user:secret@host/bucket"], "s3://BUCKET/PREFIX"),
+        (["--object-store=s3://bucket/../other"], "s3://BUCKET/PREFIX"),
+        (["--object-store=s3://bucket/my cache"], "only letters, digits"),
         (["--object-store=file://relative"], "file:///FOLDER"),
         (["--object-store=s3://bucket", "--no-checksums"], "needs checksums"),
         (["--object-store-age=30"], "such as 12h or 30d"),
@@ -233,3 +235,8 @@ def fixture_pages():
 def test_a_bad_setting_is_named(flags, cause):
     message = str(command("config", "check", "node", *flags).exception)
     assert cause in message and "secret" not in message
+
+
+@pytest.mark.parametrize("age", ["5s", "90m", "1h", "30d"])
+def test_an_age_is_shown_as_it_could_be_given(age):
+    assert f" {age} " in command("config", "check", "node", f"--object-store-age={age}").stdout

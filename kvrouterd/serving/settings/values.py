@@ -41,13 +41,21 @@ def age_s(text: str) -> float:
     return float(match[1]) * (_SECONDS_PER_UNIT | {"d": 86400})[match[2]]
 
 
+def age_text(seconds: float) -> str:
+    for unit, unit_s in (("d", 86400), ("h", 3600), ("m", 60)):
+        if not seconds % unit_s:
+            return f"{seconds / unit_s:.0f}{unit}"
+    return f"{seconds:.12g}s"
+
+
 def object_store_url(text: str) -> str:
     if text.startswith(("file:///", "file://~")):
         return f"file://{path(text.removeprefix('file://'))}"
-    if text and not re.fullmatch(r"s3://[a-z0-9][a-z0-9._-]*(/[\w.=+-]+)*/?", text, re.ASCII):
+    if text and not re.fullmatch(r"s3://[a-z0-9][a-z0-9._-]*(/(?!\.\.?(/|$))[\w.=+-]+)*/?", text, re.ASCII):
         # Not shown, since it may hold a password.
         raise ValueError(
-            "it must be s3://BUCKET/PREFIX or file:///FOLDER. Credentials go in the AWS_* variables"
+            "it must be s3://BUCKET/PREFIX, with only letters, digits and ._=+-/ in the prefix, "
+            "or file:///FOLDER. Credentials go in the AWS_* variables"
         )
     return text.rstrip("/")
 
@@ -135,7 +143,7 @@ def numa_node(text: str) -> int:
     return int(text)
 
 
-AGE = Kind("TIME", age_s, lambda seconds: f"{seconds / 86400:g}d")
+AGE = Kind("TIME", age_s, age_text)
 OBJECT_STORE_URL = Kind("URL", object_store_url)
 COUNT = Kind("N", count)
 DEVICE = Kind("DEVICE", device)
