@@ -189,6 +189,7 @@ def test_a_folder_that_fails_is_a_miss_and_a_problem_until_it_is_back(cluster, c
     assert summary(engine.load(new_hashes(4))) == (0, "miss")
     eventually(lambda: node.metric("kvrouterd_object_store_degraded") == 1)
     assert str(folder.path) in problems(node)["object_store"]
+    assert "the object store may have" in command("clear", "--model=other", "--node", node.address).output
     own = f"--state-dir={cluster.folder}/doctor", f"--listen={node.listen}", "--transport=tcp", "--tcp-port=0"
 
     def doctor(flag):

@@ -61,6 +61,13 @@ class ControlService(Steering):
         self._locator = locator
         self._calls = 0
 
+    async def ListModels(self, request: Any, context: Any) -> control_pb2.ListModelsResponse:
+        response = await super().ListModels(request, context)
+        if self._objects and self._objects.catalog.failure and not response.outcome.detail:
+            response.outcome.status = common_pb2.STATUS_UNAVAILABLE
+            response.outcome.detail = f"the object store may have others: {self._objects.catalog.failure}"
+        return response
+
     async def Prefetch(
         self, request: control_pb2.PrefetchRequest, context: Any
     ) -> control_pb2.PrefetchResponse:
