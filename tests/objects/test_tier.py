@@ -189,11 +189,19 @@ def test_a_folder_that_fails_is_a_miss_and_a_problem_until_it_is_back(cluster, c
     assert summary(engine.load(new_hashes(4))) == (0, "miss")
     eventually(lambda: node.metric("kvrouterd_object_store_degraded") == 1)
     assert str(folder.path) in problems(node)["object_store"]
+    assert "the object store may have" in command("clear", "--model=other", "--node", node.address).output
     own = f"--state-dir={cluster.folder}/doctor", f"--listen={node.listen}", "--transport=tcp", "--tcp-port=0"
-    findings = json.loads(command("doctor", "--json", folder.flag, *own).stdout)
-    assert [each["level"] for each in findings if each["check"] == "objects"] == ["fail"]
+
+    def doctor(flag):
+        findings = json.loads(command("doctor", "--json", flag, *own).stdout)
+        return [each["level"] for each in findings if each["check"] == "objects"]
+
+    assert doctor(folder.flag) == ["fail"]
     folder.path.unlink()
+    # It often runs as root, so a folder that it made would be closed to the node.
+    assert doctor(f"{folder.flag}-typo") == ["warn"] and not Path(f"{folder.path}-typo").exists()
     eventually(lambda: stored(node) == 4 and not node.metric("kvrouterd_object_store_degraded"), 60)
+    assert doctor(folder.flag) == ["ok"] and [each.name for each in folder.path.iterdir()] == ["v1"]
 
 
 def test_format_1_opens(cluster, connect, folder):
@@ -218,6 +226,8 @@ def fixture_pages():
     ("flags", "cause"),
     [
         (["--object-store=https://user:secret@host/bucket"], "s3://BUCKET/PREFIX"),
+        (["--object-store=s3://bucket/../other"], "s3://BUCKET/PREFIX"),
+        (["--object-store=s3://bucket/my cache"], "only letters, digits"),
         (["--object-store=file://relative"], "file:///FOLDER"),
         (["--object-store=s3://bucket", "--no-checksums"], "needs checksums"),
         (["--object-store-age=30"], "such as 12h or 30d"),
@@ -226,3 +236,8 @@ def fixture_pages():
 def test_a_bad_setting_is_named(flags, cause):
     message = str(command("config", "check", "node", *flags).exception)
     assert cause in message and "secret" not in message
+
+
+@pytest.mark.parametrize("age", ["5s", "90m", "1h", "30d"])
+def test_an_age_is_shown_as_it_could_be_given(age):
+    assert f" {age} " in command("config", "check", "node", f"--object-store-age={age}").stdout
