@@ -18,22 +18,29 @@ from kvrouterd.serving.settings import values
 from kvrouterd_client._protocol.generated import control_pb2
 from kvrouterd_client._protocol.wire import split_hashes
 
+_DRAINED = "the node is drained until `kvrouterd resume`, or its restart"
+
 
 @click.command(epilog=examples("drain --max-size 20GiB --timeout 2m"))
 @click.option("--max-size", type=values.size_bytes, metavar="SIZE", help="[default: all that is in memory]")
 @click.option("--keep-serving", is_flag=True, help="Only hand pages over.")
+@click.option("--no-copy", is_flag=True, help="Hand no pages over, as when only the engine stops.")
 @call_options("5m")
-def drain(max_size: int | None, keep_serving: bool, **call: Any) -> None:
+def drain(max_size: int | None, keep_serving: bool, no_copy: bool, **call: Any) -> None:
     """Take a node out of routing, refuse its stores, and hand its hottest pages to its peers.
 
     It stays drained until `kvrouterd resume`, or its restart.
     """
+    if no_copy:
+        if keep_serving or max_size is not None:
+            raise click.UsageError("--no-copy goes with neither --keep-serving nor --max-size")
+        was_drained = _set_drained(call["node"], True, call["timeout"])
+        click.echo(json.dumps({"was_drained": was_drained}) if call["as_json"] else _DRAINED)
+        return
     if not keep_serving:
         try:
-            call_node(
-                call["node"], "SetDrained", control_pb2.SetDrainedRequest(drained=True), call["timeout"]
-            )
-            click.echo("the node is drained until `kvrouterd resume`, or its restart", err=True)
+            _set_drained(call["node"], True, call["timeout"])
+            click.echo(_DRAINED, err=True)
         except UnknownCallError:
             click.echo("the node is of an earlier release, so it stays in routing", err=True)
     run_calls("Drain", [control_pb2.DrainRequest(max_bytes=max_size or 0)], "held by peers", **call)
@@ -43,9 +50,15 @@ def drain(max_size: int | None, keep_serving: bool, **call: Any) -> None:
 @call_options("10s")
 def resume(node: str, timeout: float, as_json: bool) -> None:
     """Put a drained node back into service."""
-    was_drained = call_node(node, "SetDrained", control_pb2.SetDrainedRequest(), timeout).was_drained
+    was_drained = _set_drained(node, False, timeout)
     text = "the node is back in service" if was_drained else "the node was not drained"
     click.echo(json.dumps({"was_drained": was_drained}) if as_json else text)
+
+
+def _set_drained(node: str, drained: bool, timeout_s: float) -> bool:
+    """Returns whether the node was drained before."""
+    request = control_pb2.SetDrainedRequest(drained=drained)
+    return bool(call_node(node, "SetDrained", request, timeout_s).was_drained)
 
 
 def _limit_bytes(text: str) -> int:
