@@ -9,6 +9,8 @@ x-daemon: &daemon
   tmpfs: [/tmp]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
+  # A core dump would hold users' prompts and KV cache.
+  ulimits: {core: 0}
   restart: unless-stopped
   depends_on:
     token: {condition: service_completed_successfully}

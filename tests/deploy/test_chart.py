@@ -15,12 +15,23 @@ from kvrouterd_client import __version__
 from kvrouterd_client.connectors import vllm
 from kvrouterd_client.connectors._core import Settings
 from tests.certificates import issue_certificates
-from tests.deploy.sandbox import ROOT, Container, check_settings, engine, engine_server, run
+from tests.deploy.chart import CHART, containers, environment, named, pre_stop, render, workloads
+from tests.deploy.sandbox import Container, check_settings, engine, engine_server, run
 from tests.support import eventually
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(900)]
 
-CHART = ROOT / "deploy/helm/kvrouterd"
+WEIGHTS = {
+    "extraVolumes": [{"name": "weights", "persistentVolumeClaim": {"claimName": "weights"}}],
+    "extraVolumeMounts": [{"name": "weights", "mountPath": "/weights"}],
+}
+EXTRAS = {
+    "imagePullPolicy": "Never",
+    "router": WEIGHTS,
+    "gateway": WEIGHTS,
+    "node": WEIGHTS,
+    "engine": WEIGHTS,
+}
 VARIANTS = {
     "default": {},
     "daemonset": {"node": {"mode": "daemonset"}},
@@ -39,6 +50,23 @@ VARIANTS = {
     "rdma": {"rdma": {"enabled": True, "podAnnotations": {"k8s.v1.cni.cncf.io/networks": "rdma"}}},
     "gpu-pool": {"gpu": {"pool": "cuda:0=8GiB", "runtimeClassName": "nvidia"}},
     "gpu-pool-daemonset": {"gpu": {"pool": "cuda:0=8GiB"}, "node": {"mode": "daemonset"}},
+    "extras": EXTRAS | {"gpu": {"pool": "cuda:0=8GiB"}},
+    "extras-daemonset": EXTRAS
+    | {"node": WEIGHTS | {"mode": "daemonset"}, "engine": WEIGHTS | {"hostPort": 8100}},
+    "extras-without-secrets": EXTRAS
+    | {
+        "auth": {"token": {"enabled": False}},
+        "router": WEIGHTS | {"settings": {"insecure": True}},
+        "node": WEIGHTS | {"settings": {"insecure": True}},
+    },
+    # `helm upgrade --reuse-values` leaves out the values that the first release did not have.
+    "reused-values": {
+        "imagePullPolicy": None,
+        "networkPolicy": {"engineMonitoring": None},
+        "router": dict.fromkeys(WEIGHTS),
+        "node": dict.fromkeys(WEIGHTS),
+        "engine": dict.fromkeys([*WEIGHTS, "drainSeconds"]),
+    },
     "customised": {
         "auth": {"token": {"existingSecret": "ours"}},
         "monitoring": {"operator": True, "dashboard": True, "labels": {"release": "prometheus"}},
@@ -52,38 +80,12 @@ VARIANTS = {
         "node": {"settings": {"checksums": False, "router": ["a:1", "b:2"]}, "env": {"UCX_TLS": "tcp"}},
         "engine": {
             "connector": {"tenant": "a"},
+            "drainSeconds": 600,
             "args": ["--max-model-len", 4096],
             "env": [{"name": "A", "value": "b"}],
         },
     },
 }
-
-
-def render(values):
-    text = run("helm", "template", "kv", CHART, "--namespace=fleet", "--values=-", input=json.dumps(values))
-    return [each for each in yaml.safe_load_all(text) if each]
-
-
-def workloads(objects):
-    return [each for each in objects if each["kind"] in ("Deployment", "DaemonSet")]
-
-
-def containers(workload):
-    pod = workload["spec"]["template"]["spec"]
-    return {each["name"]: each for each in (*pod.get("initContainers", ()), *pod["containers"])}
-
-
-def environment(container, ip):
-    """As the kubelet makes it."""
-    found = {}
-    for each in container.get("env", ()):
-        if "value" in each:
-            found[each["name"]] = re.sub(r"\$\((\w+)\)", lambda name: found[name[1]], each["value"])
-        else:
-            found[each["name"]] = {"status.podIP": ip, "status.hostIP": ip, "spec.nodeName": "machine"}[
-                each["valueFrom"]["fieldRef"]["fieldPath"]
-            ]
-    return found
 
 
 @pytest.fixture(scope="module")
@@ -229,13 +231,77 @@ def test_the_api_server_and_the_command_line_accept_each_variant(kubeconfig, tmp
         (pod,) = (
             each["spec"]["template"]["spec"] for each in workloads(objects) if "gateway" in containers(each)
         )
-        pause_s = int(found["gateway"]["lifecycle"]["preStop"]["exec"]["command"][1])
+        pause_s = int(pre_stop(found["gateway"])[1])
         assert pod["terminationGracePeriodSeconds"] > pause_s + duration_s(settings["drain-timeout"])
     if arguments := found.get("vllm", {}).get("args"):
         transfer = json.loads(arguments[arguments.index("--kv-transfer-config") + 1])
         assert transfer["kv_connector_module_path"] == vllm.__name__
         assert transfer["kv_connector"] in vllm._MODULES
         Settings.parse(transfer["kv_connector_extra_config"])
+        drain_s = 600 if variant == "customised" else 60
+        assert f"--shutdown-timeout={drain_s}" in arguments
+        pod = named(objects, "Deployment", "engine")["spec"]["template"]["spec"]
+        assert pod["terminationGracePeriodSeconds"] > int(pre_stop(found["vllm"])[1]) + drain_s
+    has_extras = variant.startswith("extras")
+    assert {each.get("imagePullPolicy") for each in found.values()} == {"Never" if has_extras else None}
+    for name in found.keys() & {"router", "gateway", "node", "vllm"}:
+        assert (WEIGHTS["extraVolumeMounts"][0] in found[name]["volumeMounts"]) == has_extras
+
+
+@pytest.mark.parametrize("variant", ["default", "extras-daemonset", "customised"])
+def test_a_release_installs_upgrades_and_uninstalls(kubeconfig, variant):
+    """An upgrade is refused if it changes a field that is fixed, such as a selector."""
+    run("helm", "install", "kv", CHART, env=kubeconfig)
+    try:
+        run("helm", "upgrade", "kv", CHART, "--values=-", input=json.dumps(VARIANTS[variant]), env=kubeconfig)
+        listing = ("kubectl", "get", "deployments,daemonsets", "-l=app.kubernetes.io/instance=kv", "-o=json")
+        stored = json.loads(run(*listing, env=kubeconfig))["items"]
+        assert {name for each in stored for name in containers(each)} == {
+            name for each in workloads(render(VARIANTS[variant])) for name in containers(each)
+        }
+    finally:
+        run("helm", "uninstall", "kv", env=kubeconfig)
+    assert json.loads(run(*listing, env=kubeconfig))["items"] == []
+
+
+@pytest.mark.parametrize("mode", ["sidecar", "daemonset"])
+def test_prometheus_is_told_of_the_engines_port(mode):
+    objects = render({"node": {"mode": mode}})
+    assert named(objects, "Service", "engine")["metadata"]["annotations"] == {
+        "prometheus.io/scrape": "true",
+        "prometheus.io/port": "8000",
+    }
+    objects = render({"node": {"mode": mode}, "monitoring": {"operator": True}})
+    assert not named(objects, "Service", "engine")["metadata"]["annotations"]
+    scraped = [
+        (name, port["containerPort"])
+        for monitor in (each["spec"] for each in objects if each["kind"] == "PodMonitor")
+        for workload in workloads(objects)
+        if monitor["selector"]["matchLabels"].items()
+        <= workload["spec"]["template"]["metadata"]["labels"].items()
+        for name, container in containers(workload).items()
+        for port in container.get("ports", ())
+        if {"port": port["name"]} in monitor["podMetricsEndpoints"]
+    ]
+    assert sorted(each for each in scraped if each[0] != "gateway") == [
+        ("node", 7411),
+        ("router", 7401),
+        ("vllm", 8000),
+    ]
+    assert ("gateway", 8080) not in scraped
+
+
+def test_scraping_the_engines_opens_their_api_only_to_those_named():
+    def callers(policy):
+        rules = named(render({"networkPolicy": policy}), "NetworkPolicy", "node")["spec"]["ingress"]
+        assert all(rule["from"] for rule in rules)
+        return [each for rule in rules if 8000 in allowed_ports([rule]) for each in rule["from"]]
+
+    (prometheus,) = (each for each in callers({}) if "namespaceSelector" in each)
+    assert prometheus["namespaceSelector"] and prometheus["podSelector"]
+    assert not any("namespaceSelector" in each for each in callers({"engineMonitoring": []}))
+    ours = {"ipBlock": {"cidr": "192.0.2.0/24"}}
+    assert ours in callers({"engineMonitoring": [ours]})
 
 
 def test_an_upgrade_keeps_the_token(kubeconfig):
@@ -252,6 +318,8 @@ def test_an_upgrade_keeps_the_token(kubeconfig):
     ("value", "cause"),
     [
         ("node.hostPool=8G", "hostPool"),
+        ("imagePullPolicy=always", "imagePullPolicy"),
+        ("engine.drainSeconds=0", "drainSeconds"),
         ("node.hostpool=8Gi", "hostpool"),
         ("auth.token.enabled=false", "insecure"),
         ("engine.enabled=false", "daemonset"),
@@ -354,6 +422,10 @@ def test_the_default_chart_is_a_working_cluster(network):
     assert (
         {7431, 8080} == open_ports(started["gateway"][0]) <= allowed_ports(policies["kv-kvrouterd-gateway"])
     )
+
+    leaving = started["node"][0]
+    leaving.run(*pre_stop(containers(named(objects, "Deployment", "engine"))["node"]))
+    assert "kvrouterd_drained 1.0" in leaving.get(f"http://{leaving.host.ip}:7411/metrics")
 
 
 def allowed_ports(policy):

@@ -1,6 +1,8 @@
 # The Dockerfile's default target, or with a GPU pool its `gpu` target.
 image: kvrouterd:latest
 imagePullSecrets: []
+# For every container. If empty, Kubernetes chooses by the image's tag.
+imagePullPolicy: ""
 # Listen on [::] in place of 0.0.0.0.
 ipv6: false
 
@@ -23,6 +25,9 @@ router:
     limits: {memory: 4Gi}
   nodeSelector: {}
   tolerations: []
+  # In a pod's and a container's form, as for a Redis password.
+  extraVolumes: []
+  extraVolumeMounts: []
 
 # The OpenAI front. With a DaemonSet, it is left out unless engine.hostPort or an `engine-url` setting names the engines.
 gateway:
@@ -43,6 +48,9 @@ gateway:
     limits: {memory: 4Gi}
   nodeSelector: {}
   tolerations: []
+  # In a pod's and a container's form, as for a tokenizer.
+  extraVolumes: []
+  extraVolumeMounts: []
 
 node:
   # sidecar: a node in each engine's pod. daemonset: a node on each machine, which outlives those pods.
@@ -60,6 +68,9 @@ node:
   # These place the nodes and the engines.
   nodeSelector: {}
   tolerations: []
+  # In a pod's and a container's form, as for a disk pool.
+  extraVolumes: []
+  extraVolumeMounts: []
 
 # A vLLM deployment. Turn it off to bring your own engines to a DaemonSet.
 engine:
@@ -68,6 +79,8 @@ engine:
   image: kvrouterd-vllm:latest
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   replicas: 2
+  # How long requests in flight may go on in a rollout.
+  drainSeconds: 60
   # Have vLLM tell its node what is in its own cache. With a DaemonSet, that needs hostPort and one data-parallel rank.
   events: true
   # With a DaemonSet: each machine has one engine, at this port of the machine, and its node names it to the gateway.
@@ -79,6 +92,9 @@ engine:
   # In a container's form.
   env: []
   resources: {}
+  # In a pod's and a container's form, as for weights.
+  extraVolumes: []
+  extraVolumeMounts: []
 
 gpu:
   # GPUs of each engine.
@@ -87,6 +103,7 @@ gpu:
   runtimeClassName: ""
   # A GPU pool for the node, as in `cuda:0=8GiB`. The node must then see the engine's GPU without
   # claiming it, so it is given every GPU of the machine, which the NVIDIA runtime must allow.
+  # A sidecar counts only its pod's GPUs. A DaemonSet counts the machine's, so list a pool for each of them.
   pool: ""
 
 rdma:
@@ -106,11 +123,17 @@ networkPolicy:
   # Who may scrape.
   monitoring:
     - namespaceSelector: {}
+  # Who may scrape the engines. vLLM has one port for its metrics and its API, so they can send requests too.
+  engineMonitoring:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: prometheus}
 
 monitoring:
-  # A PodMonitor and a PrometheusRule. Without them, the pods have prometheus.io annotations.
+  # PodMonitors and a PrometheusRule. Without them, the pods and the engines' Service have prometheus.io annotations.
   operator: false
-  # For those two, so that your Prometheus selects them.
+  # For those, so that your Prometheus selects them.
   labels: {}
   # A ConfigMap that Grafana's sidecar loads.
   dashboard: false

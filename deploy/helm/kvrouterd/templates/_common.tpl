@@ -73,15 +73,36 @@ Takes the root, the chart's own settings and the operator's. They become variabl
 {{- end }}
 {{- end }}
 
-{{- define "kvrouterd.daemon" -}}
-image: {{ .Values.image | quote }}
+{{/* Takes the root and an image. */}}
+{{- define "kvrouterd.image" -}}
+image: {{ last . | quote }}
+{{- with (first .).Values.imagePullPolicy }}
+imagePullPolicy: {{ . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a list, which may be unset, and continues a YAML list with it. */}}
+{{- define "kvrouterd.items" -}}
+{{- range . }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "kvrouterd.container" -}}
+{{ include "kvrouterd.image" (list . .Values.image) }}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "kvrouterd.daemon" -}}
+{{ include "kvrouterd.container" . }}
 livenessProbe:
   httpGet: {path: /healthz, port: metrics}
   timeoutSeconds: 5
+  # A stuck daemon cannot drain, so its restart does not wait for the pod's grace period.
+  terminationGracePeriodSeconds: 30
 {{- end }}
 
 {{- define "kvrouterd.secretMounts" -}}

@@ -78,6 +78,9 @@ shareProcessNamespace: true
 {{- fail "set node.hostPool, which also sizes the memory, in place of node.settings.host-pool" }}
 {{- end -}}
 name: node
+{{- if include "kvrouterd.podGpus" . }}
+command: [sh, -ec, 'read -r CUDA_VISIBLE_DEVICES </tmp/gpus; export CUDA_VISIBLE_DEVICES; exec kvrouterd "$@"', sh]
+{{- end }}
 args: [node]
 {{ include "kvrouterd.daemon" . }}
 startupProbe:
@@ -110,4 +113,5 @@ volumeMounts:
   - {name: state, mountPath: /dev/shm/kvrouterd}
   - {name: node-tmp, mountPath: /tmp}
   {{- include "kvrouterd.secretMounts" . | trim | nindent 2 }}
+  {{- include "kvrouterd.items" .Values.node.extraVolumeMounts | trim | nindent 2 }}
 {{- end }}

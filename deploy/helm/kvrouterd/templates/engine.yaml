@@ -4,10 +4,8 @@
 {{- $transfer := dict "kv_connector" "KvrouterdConnector" "kv_connector_module_path" "kvrouterd_client.connectors.vllm" }}
 {{- $_ := merge $transfer (dict "kv_role" "kv_both" "kv_load_failure_policy" "recompute") }}
 {{- $_ := set $transfer "kv_connector_extra_config" .Values.engine.connector }}
-{{- $resources := deepCopy .Values.engine.resources }}
-{{- if .Values.gpu.count }}
-{{- $_ := merge $resources (dict "limits" (dict .Values.gpu.resource .Values.gpu.count)) }}
-{{- end }}
+{{- $drainSeconds := include "kvrouterd.engineDrainSeconds" . }}
+{{- $extraVolumes := concat (.Values.engine.extraVolumes | default list) (and $sidecar .Values.node.extraVolumes | default list) }}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "kvrouterd.metadata" (list . "engine") }}
@@ -24,19 +22,30 @@ spec:
     spec:
       {{- include "kvrouterd.pod" . | nindent 6 }}
       {{- include "kvrouterd.placement" . | nindent 6 }}
+      # The engine's pause, its requests, and 20 s for it and then its sidecar to exit.
+      terminationGracePeriodSeconds: {{ add $drainSeconds 30 }}
       {{- if $sidecar }}
       initContainers:
+        {{- if include "kvrouterd.podGpus" . }}
+        - {{- include "kvrouterd.findGpusContainer" . | nindent 10 }}
+        {{- end }}
         # It has no readiness probe, but the pod is not ready while it is not running.
         - restartPolicy: Always
           {{- include "kvrouterd.nodeContainer" . | nindent 10 }}
+          {{- include "kvrouterd.sidecarDrain" . | nindent 10 }}
+      {{- else if .Values.engine.hostPort }}
+      initContainers:
+        - {{- include "kvrouterd.drainContainer" . | nindent 10 }}
       {{- end }}
       containers:
         - name: vllm
-          image: {{ .Values.engine.image | quote }}
+          {{- include "kvrouterd.image" (list . .Values.engine.image) | nindent 10 }}
           command: [vllm, serve]
           args:
             - {{ .Values.engine.model | quote }}
             - "--host={{ ternary "::" "0.0.0.0" .Values.ipv6 }}"
+            # Without it, vLLM aborts its requests at SIGTERM.
+            - --shutdown-timeout={{ $drainSeconds }}
             - --kv-transfer-config
             - {{ toJson $transfer | quote }}
             {{- with include "kvrouterd.eventsEndpoint" . }}
@@ -65,7 +74,11 @@ spec:
           readinessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
-          resources: {{ toJson $resources }}
+          lifecycle:
+            # After SIGTERM it aborts each new request, so the gateways and the Service must stop sending first.
+            preStop:
+              exec: {command: [sleep, "10"]}
+          resources: {{ include "kvrouterd.engineResources" . }}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
@@ -73,6 +86,7 @@ spec:
             - {name: home, mountPath: /home/engine}
             - {name: shm, mountPath: /dev/shm}
             - {name: state, mountPath: /dev/shm/kvrouterd}
+            {{- include "kvrouterd.items" .Values.engine.extraVolumeMounts | trim | nindent 12 }}
       volumes:
         - {name: home, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory}}
@@ -80,10 +94,14 @@ spec:
         {{- if $sidecar }}
         {{- include "kvrouterd.nodeVolumes" . | nindent 8 }}
         {{- end }}
+        {{- /* The engine and its sidecar may list the same volume. */}}
+        {{- include "kvrouterd.items" (uniq $extraVolumes) | trim | nindent 8 }}
 ---
 apiVersion: v1
 kind: Service
 {{ include "kvrouterd.metadata" (list . "engine") }}
+  # A pod's annotations name one port, and a sidecar has taken it.
+  annotations: {{- include "kvrouterd.scrape" (list . 8000) | nindent 4 }}
 spec:
   selector: {{- $selector | nindent 4 }}
   ports:

@@ -84,6 +84,7 @@ spec:
             - {name: engine-key, mountPath: /run/secrets/kvrouterd-engine-key, readOnly: true}
             {{- end }}
             {{- include "kvrouterd.secretMounts" . | trim | nindent 12 }}
+            {{- include "kvrouterd.items" $gateway.extraVolumeMounts | trim | nindent 12 }}
       volumes:
         # For tokenizers, and for audio on its way to an engine.
         - {name: tmp, emptyDir: {sizeLimit: 2Gi}}
@@ -91,6 +92,7 @@ spec:
         - {name: engine-key, secret: {secretName: {{ quote . }}, defaultMode: 288}}
         {{- end }}
         {{- include "kvrouterd.secretVolumes" . | trim | nindent 8 }}
+        {{- include "kvrouterd.items" $gateway.extraVolumes | trim | nindent 8 }}
 ---
 apiVersion: v1
 kind: Service

@@ -8,6 +8,19 @@ spec:
     matchLabels: {{- include "kvrouterd.labels" . | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
+{{- if .Values.engine.enabled }}
+---
+# Apart from the daemons, since a gateway's port for requests is named `http` too.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+{{ include "kvrouterd.metadata" (list . "engine") }}
+  {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels: {{- include "kvrouterd.selector" (list . "engine") | nindent 6 }}
+  podMetricsEndpoints:
+    - port: http
+{{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

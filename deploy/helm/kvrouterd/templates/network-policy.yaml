@@ -53,6 +53,11 @@ spec:
       ports: [{port: 7410}, {port: 8000}]
     - from: {{ toJson .Values.networkPolicy.monitoring }}
       ports: [{port: 7411}]
+    {{- /* An empty `from` would admit everyone. */}}
+    {{- with and (eq .Values.node.mode "sidecar") .Values.networkPolicy.engineMonitoring }}
+    - from: {{ toJson . }}
+      ports: [{port: 8000}]
+    {{- end }}
 {{- if $gateways }}
 ---
 apiVersion: networking.k8s.io/v1

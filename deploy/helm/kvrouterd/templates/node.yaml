@@ -16,7 +16,7 @@ spec:
       initContainers:
         # The kubelet makes a host folder as root.
         - name: own-folder
-          image: {{ .Values.image | quote }}
+          {{- include "kvrouterd.image" (list . .Values.image) | nindent 10 }}
           command: [chown, "10001:10001", /dev/shm/kvrouterd]
           securityContext:
             runAsNonRoot: false
@@ -34,6 +34,7 @@ spec:
       volumes:
         {{- include "kvrouterd.stateVolume" . | nindent 8 }}
         {{- include "kvrouterd.nodeVolumes" . | nindent 8 }}
+        {{- include "kvrouterd.items" .Values.node.extraVolumes | trim | nindent 8 }}
 {{- else if not .Values.engine.enabled }}
 {{- fail "a sidecar needs engine.enabled: for engines of your own, set node.mode=daemonset" }}
 {{- end }}

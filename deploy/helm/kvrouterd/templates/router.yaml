@@ -44,8 +44,12 @@ spec:
             - {name: metrics, containerPort: 7401}
           env: {{- include "kvrouterd.settings" (list . $settings .Values.router.settings) | trim | nindent 12 }}
           resources: {{ toJson .Values.router.resources }}
-          volumeMounts: {{- include "kvrouterd.secretMounts" . | trim | nindent 12 }}
-      volumes: {{- include "kvrouterd.secretVolumes" . | trim | nindent 8 }}
+          volumeMounts:
+            {{- include "kvrouterd.secretMounts" . | trim | nindent 12 }}
+            {{- include "kvrouterd.items" .Values.router.extraVolumeMounts | trim | nindent 12 }}
+      volumes:
+        {{- include "kvrouterd.secretVolumes" . | trim | nindent 8 }}
+        {{- include "kvrouterd.items" .Values.router.extraVolumes | trim | nindent 8 }}
 ---
 # For gateways and for nodes, which feed every router, and must find a new one before it can be ready.
 apiVersion: v1
