@@ -10,7 +10,7 @@ DEMO_PINS := $(shell grep -oE '"(torch==|transformers~=)[^"]+"' pyproject.toml)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-packaging test-engines test-deploy test-slow test-chaos test-flakes test-gpu
-.PHONY: test-tcp test-rdma test-sanitizers test-aarch64 lint proto proto-baseline references redis-server
+.PHONY: test-tcp test-rdma test-systemd test-sanitizers test-aarch64 lint proto proto-baseline references redis-server
 
 install: .venv/.installed $(KERNEL)
 
@@ -104,6 +104,9 @@ test-rdma: install
 
 test-deploy: install
 	scripts/test_deploy.sh
+
+test-systemd: install
+	scripts/test_systemd.sh
 
 lint: install .tools/protoc/.installed
 	$(BIN)/ruff check .
