@@ -245,7 +245,7 @@ def test_the_api_server_and_the_command_line_accept_each_variant(kubeconfig, tmp
     has_extras = variant.startswith("extras")
     assert {each.get("imagePullPolicy") for each in found.values()} == {"Never" if has_extras else None}
     for name in found.keys() & {"router", "gateway", "node", "vllm"}:
-        assert (WEIGHTS["extraVolumeMounts"][0] in found[name]["volumeMounts"]) == has_extras
+        assert (WEIGHTS["extraVolumeMounts"][0] in (found[name]["volumeMounts"] or ())) == has_extras
 
 
 @pytest.mark.parametrize("variant", ["default", "extras-daemonset", "customised"])
