@@ -15,7 +15,7 @@ UNITS = {role: FOLDER / f"kvrouterd-{role}.service" for role in ("router", "node
 
 
 def service(role):
-    unit = configparser.ConfigParser(interpolation=None)
+    unit = configparser.ConfigParser(interpolation=None, strict=False)
     unit.read(UNITS[role])
     return unit["Service"]
 
