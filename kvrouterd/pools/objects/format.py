@@ -141,14 +141,28 @@ def decode(codec: str, chunk: Bytes, into: Bytes) -> None:
     except zstandard.ZstdError as error:
         raise ValueError(f"a chunk is damaged: {error}") from None
     if codec == "zstd-planes":
-        even_bytes = -(-len(into) // 2)
-        into[::2], into[1::2] = plain[:even_bytes], plain[even_bytes:]
+        _join_planes(plain, into)
+
+
+def _join_planes(planes: Bytes, into: Bytes) -> None:
+    """In 16-bit words, which numpy does three times as fast as strided bytes."""
+    pairs = len(into) // 2
+    even, odd = planes[: len(into) - pairs], planes[len(into) - pairs :]
+    words = into[: 2 * pairs].view("<u2")
+    np.multiply(odd, np.uint16(256), out=words, dtype=np.uint16)
+    words |= even[:pairs]
+    into[2 * pairs :] = even[pairs:]
 
 
 def _compress(compressor: zstandard.ZstdCompressor, codec: str, chunk: Bytes) -> bytes | memoryview:
     if codec == "raw":
         return chunk.data
-    return compressor.compress((chunk if codec == "zstd" else np.concatenate([chunk[::2], chunk[1::2]])).data)
+    if codec == "zstd":
+        return compressor.compress(chunk.data)
+    # No block holds both planes. Mantissas are then stored as they are, and cost no time to decode.
+    stream = compressor.compressobj(len(chunk))
+    even = stream.compress(chunk[::2].tobytes()) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+    return even + stream.compress(chunk[1::2].tobytes()) + stream.flush()
 
 
 def _choose_codec(page: Bytes) -> str:
