@@ -3,13 +3,13 @@
 import ctypes
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from kvrouterd.cli.placement import Device, far_pool_problems, name_devices
 from kvrouterd.errors import StartupError
 from kvrouterd.pools import numa
+from kvrouterd.pools.cgroup import memory_limit_bytes
 from kvrouterd.pools.folders import unreachable_for_others
 from kvrouterd.serving.settings.schema import NodeSettings
 from kvrouterd.serving.settings.values import rounded_size
@@ -125,14 +125,13 @@ def check_memory(settings: NodeSettings, root: Path) -> Iterator[Finding]:
         )
     else:
         yield Finding("state-dir", "ok", what)
-    with suppress(OSError, ValueError):  # No such file, or "max".
-        if (limit := int((root / "sys/fs/cgroup/memory.max").read_text())) <= needed:
-            yield Finding(
-                "memory",
-                "fail",
-                f"the container's limit of {rounded_size(limit)} does not cover the pool",
-                "Raise it to the pool's size plus 1GiB.",
-            )
+    if (limit := memory_limit_bytes(root)) is not None and limit <= needed:
+        yield Finding(
+            "memory",
+            "fail",
+            f"the container's limit of {rounded_size(limit)} does not cover the pool",
+            "Raise it to the pool's size plus 1GiB.",
+        )
 
 
 def check_folders(settings: NodeSettings) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from kvrouterd.errors import StartupError
 from kvrouterd.pools import numa
+from kvrouterd.pools.cgroup import memory_limit_bytes
 from kvrouterd.pools.folders import has_format, open_pool_file
 from kvrouterd_client._protocol import pool_file
 from kvrouterd_client._protocol.wire import Bytes
@@ -102,6 +103,13 @@ def _allocate(descriptor: int, needed_bytes: int, state_dir: Path, numa_node: in
     # A tmpfs without a size limit reports no blocks at all.
     if space.f_blocks and needed_bytes > free_bytes:
         raise refusal
+    # It is no refusal, since swap or a --state-dir on disk may make up the difference.
+    if (limit_bytes := memory_limit_bytes()) is not None and needed_bytes > limit_bytes:
+        log.warning(
+            "the host pool needs %d bytes, but the cgroup's memory limit is %d, so the kernel may kill "
+            "the node: raise the limit to the pool's size plus 1GiB, or lower --host-pool",
+            *(needed_bytes, limit_bytes),
+        )
     try:
         os.ftruncate(descriptor, needed_bytes)
         memory = pool_file.map_file(descriptor)

@@ -119,3 +119,10 @@ def test_the_pool_is_charged_to_the_node_and_fills_under_its_memory_limit(overri
     signal_and_await_restart([NODE], signal.SIGKILL)
     engine("load", 224)
     assert (memory_of(NODE, "oom_kill"), number(NODE, "NRestarts")) == (0, 1)
+
+
+def test_a_memory_limit_below_the_pool_is_named(override):
+    run("systemctl", "stop", NODE)
+    override(NODE, "[Service]\nMemoryMax=250M\n")
+    run("systemctl", "start", "--no-block", NODE)
+    eventually(lambda: f"the cgroup's memory limit is {250 * MIB}" in journal(NODE))
