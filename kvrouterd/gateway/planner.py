@@ -209,9 +209,12 @@ class Planner:
         plan.is_exact = True
         alike: dict[tuple[object, ...], list[Engine]] = {}
         for engine in usable:
-            assert engine.report
-            key = engine.report.model, engine.report.tenant, engine.report.recipe.test_hash
-            alike.setdefault((*key, engine.report.recipe.page_tokens), []).append(engine)
+            # Its node may have gone, or its report changed, while the prompt was tokenized.
+            if (report := engine.report) and not engine.recipe_failure:
+                key = report.model, report.tenant, report.recipe.test_hash, report.recipe.page_tokens
+                alike.setdefault(key, []).append(engine)
+        if not alike:
+            return "no_recipe"
         with span.child("gateway.match") as step:
             fallbacks = await asyncio.gather(*(self._match(plan, tokens, each) for each in alike.values()))
             step.end("ok" if plan.found else "unavailable")
