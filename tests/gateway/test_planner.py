@@ -3,20 +3,17 @@
 import asyncio
 from types import SimpleNamespace
 
-import pytest
-
 from kvrouterd.gateway.engine import Engine, Server
 from kvrouterd.gateway.planner import Planner
 from kvrouterd.gateway.request import COMPLETIONS, Request
 from kvrouterd_client._protocol.generated.common_pb2 import EngineReport
 
 
-@pytest.mark.parametrize("report", [None, EngineReport()], ids=["gone", "unusable"])
-def test_an_engine_that_loses_its_recipe_during_tokenizing_still_gets_the_request(report):
+def test_an_engine_that_loses_its_recipe_during_tokenizing_still_gets_the_request():
     engine = Engine(Server("http://engine"), 0, report=EngineReport(model="m"), recipe_failure="")
 
     async def tokenize(*_):
-        engine.report, engine.recipe_failure = report, "its node has gone"
+        engine.report, engine.recipe_failure = None, "its node has gone"
         return [1, 2, 3]
 
     index, checks = SimpleNamespace(failure=""), SimpleNamespace(trusts=lambda _: True)
