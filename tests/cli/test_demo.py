@@ -5,12 +5,22 @@ from pathlib import Path
 
 import pytest
 
+from kvrouterd.cli.cluster import free_address
 from kvrouterd.cli.demo import report
 from kvrouterd_client._protocol.kernel import INSTRUCTION_SETS
 from tests.support import eventually
 
-DEMO = [sys.executable, "-m", "kvrouterd", "demo"]
 KERNEL_ROW = f"Copy kernel native, {INSTRUCTION_SETS[0]}"
+
+
+def demo_command(*flags):
+    """`python -m kvrouterd demo` on this worker's ports, so that it takes none of another worker's."""
+    ports = [int(free_address().partition(":")[2]) for _ in range(16)]
+    program = (
+        f"import runpy, kvrouterd.cli.cluster as cluster; cluster._ports = iter({ports}); "
+        "runpy.run_module('kvrouterd', run_name='__main__')"
+    )
+    return [sys.executable, "-c", program, "demo", *flags]
 
 
 def folders_of(demo):
@@ -18,7 +28,7 @@ def folders_of(demo):
 
 
 def run_demo(*flags):
-    with subprocess.Popen([*DEMO, *flags], stdout=subprocess.PIPE, text=True) as demo:
+    with subprocess.Popen(demo_command(*flags), stdout=subprocess.PIPE, text=True) as demo:
         output = " ".join(demo.stdout.read().split())
     assert demo.returncode == 0 and not folders_of(demo)
     return output
@@ -45,7 +55,7 @@ def test_without_the_model_it_says_so_and_uses_generated_pages(tmp_path):
 
 
 def test_ctrl_c_stops_everything(tmp_path):
-    with subprocess.Popen([*DEMO, "--model", tmp_path], stdout=subprocess.DEVNULL) as demo:
+    with subprocess.Popen(demo_command("--model", tmp_path), stdout=subprocess.DEVNULL) as demo:
         listing = Path(f"/proc/{demo.pid}/task/{demo.pid}/children")
         eventually(lambda: len(listing.read_text().split()) >= 5, timeout_s=90)
         children = listing.read_text().split()
