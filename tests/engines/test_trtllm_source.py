@@ -8,10 +8,7 @@ import pytest
 from tests.connectors.trtllm_interface import EXPORTS, SOURCES
 from tests.connectors.trtllm_signatures import differences, exported_names
 
-pytestmark = [
-    pytest.mark.engines,
-    pytest.mark.skipif(not os.environ.get("TRTLLM_SOURCE"), reason="TRTLLM_SOURCE is not set"),
-]
+pytestmark = pytest.mark.engines
 
 
 def source_of(module):
